@@ -53,6 +53,8 @@ class Attack(Settings):
     """A striking attacker's epochs. By default `local_epochs`."""
     rate_drops: bool = True
     """The rate falls tenfold after 20% and 80% of those epochs, rounded up."""
+    momentum_drops: bool = True
+    """Momentum falls with that rate, as in PyTorch. Otherwise it keeps its old rate, as in Caffe."""
     training: List[SerializeAsAny[Training]] = []
     """A change to the attacker's training, or a list of them."""
     sending: SerializeAsAny[Sending] = Plain(name="plain")

@@ -142,7 +142,8 @@ class Plan:
         epochs = attack.epochs or self.experiment.local_epochs
         drops = [-(-epochs * fifths // 5) for fifths in (1, 4)] if attack.rate_drops else []
         rate = self.model.rule.base_lr if attack.rate is None else attack.rate
-        schedule = Schedule(rate, tuple(self._steps(images, epoch) for epoch in drops))
+        drop_steps = tuple(self._steps(images, epoch) for epoch in drops)
+        schedule = Schedule(rate, drop_steps, attack.momentum_drops)
         return Task(
             round, attacker.id, self._steps(images, epochs), epochs, attacker.part, schedule
         )

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from fedcaffe.study import prepare
 
 ROOT = Path(__file__).resolve().parent.parent
 ENGINE = choose_engine("auto")
+CAFFE_PYTHON = shutil.which(os.environ.get("CAFFE_PYTHON") or ROOT / ".caffe/bin/python")
 
 if ENGINE == "caffe":
     caffe = real_caffe()

@@ -11,6 +11,7 @@ import numpy as np
 from fedcaffe.engines.probe import load_net
 from fedcaffe.engines.tasks import RATE_DROP, Request, Task, Trained
 from fedcaffe.model import Model
+from fedcaffe.nets.caffemodel import blob_values, fill_blob
 from fedcaffe.nets.graph import blob_name
 from fedcaffe.nets.prototxt import parse, to_text
 from fedcaffe.nets.schema import TEST, pb
@@ -93,12 +94,17 @@ class _Solver:
         for file in self._prefix.parent.glob(f"{self._prefix.name}_iter_*"):
             file.unlink()
 
-    def _set_stage(self, stage: int) -> None:
-        """Pycaffe cannot set a rate, but a restored state can, and keeps the momentum."""
-        state = self._snapshot()
-        with state.open("ab") as stream:  # In protobuf, a field's last value wins.
-            stream.write(pb.SolverState(current_step=stage).SerializeToString())
-        self.solver.restore(str(state))
+    def _set_stage(self, stage: int, momentum_factor: float) -> None:
+        """Pycaffe can set neither a rate nor the momentum, but a restored state can."""
+        path = self._snapshot()
+        state = pb.SolverState.FromString(path.read_bytes())
+        state.current_step = stage
+        for blob in state.history:
+            values = blob_values(blob) * np.float32(momentum_factor)
+            blob.Clear()
+            fill_blob(blob, values)
+        path.write_bytes(state.SerializeToString())
+        self.solver.restore(str(path))
         self._remove_snapshot()
 
     def _gather(self, field: str) -> np.ndarray:
@@ -138,7 +144,8 @@ class _Solver:
 
     def _step(self, task: Task, step: int) -> None:
         if task.schedule and step in task.schedule.drops:
-            self._set_stage(task.schedule.stage(step))
+            factor = task.schedule.momentum_factor(step, self._model.rule)
+            self._set_stage(task.schedule.stage(step), factor)
         self.solver.step(1)
         if task.hook:
             update = self._gather("data") - self._start

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, Sequence
 import numpy as np
 
 from fedcaffe.attacks.base import Hook
+from fedcaffe.nets.solver import Rule
 from layers.draws import keyed_random
 from layers.poison import PoisonSettings
 
@@ -19,9 +20,15 @@ class Schedule(NamedTuple):
 
     rate: float
     drops: tuple[int, ...]
+    momentum_drops: bool = False
 
     def stage(self, step: int) -> int:
         return sum(step >= drop for drop in self.drops)
+
+    def momentum_factor(self, step: int, rule: Rule) -> float:
+        """What Caffe's history of past steps is multiplied by, before this step."""
+        falls = self.momentum_drops and rule.history_holds_rate
+        return RATE_DROP ** self.drops.count(step) if falls else 1
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,11 @@ class Rule:
         if self.type == "RMSProp" and not 0 <= solver.rms_decay < 1:
             yield "rms_decay must be from 0 to under 1"
 
+    @property
+    def history_holds_rate(self) -> bool:
+        """Whether its momentum is a sum of past steps. The other types keep raw gradients."""
+        return self.type in ("SGD", "Nesterov")
+
     def stage_after(self, stage: int, iteration: int) -> int:
         """The multistep policy's `current_step`, which advances at most once an iteration."""
         return stage + (stage < len(self.stepvalue) and iteration >= self.stepvalue[stage])

@@ -1,8 +1,6 @@
 """The torch engine and the stand-in against live Caffe, in a second interpreter."""
 
 import json
-import os
-import shutil
 import unittest
 
 import numpy as np
@@ -12,9 +10,7 @@ from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.table import LAYER_TYPES
 from tests import support
 from tests.agreement import cases
-from tests.support import ROOT, Case, final_weights, python
-
-CAFFE_PYTHON = shutil.which(os.environ.get("CAFFE_PYTHON") or ROOT / ".caffe/bin/python")
+from tests.support import CAFFE_PYTHON, Case, final_weights, python
 
 
 @unittest.skipUnless(CAFFE_PYTHON, "real Caffe is not installed")

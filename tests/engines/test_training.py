@@ -63,7 +63,7 @@ class LocalTraining(Case):
         assert_allclose(moved, [-0.1, -0.1, -0.5, -0.1, -0.29], rtol=1e-6)
         np.testing.assert_array_equal(weights, kept)
 
-    def test_an_attackers_rate_falls_and_old_momentum_keeps_its_rate(self):
+    def test_an_attackers_rate_falls_and_its_momentum_with_it_unless_told_not_to(self):
         self.project(body=UNIT_GRADIENT)
         study, engine = self.study(
             {"solver.weight_decay": 0, "attack": {"epochs": 6, "rate": 0.05}}
@@ -71,12 +71,13 @@ class LocalTraining(Case):
         attacker = study.plan.attackers[0]
         batches = -(-study.plan.sizes[attacker.id] // 8)
         self.assertEqual(
-            study.plan.strike_task(2, attacker).schedule, (0.05, (2 * batches, 5 * batches))
+            study.plan.strike_task(2, attacker).schedule, (0.05, (2 * batches, 5 * batches), True)
         )
-        task = Task(1, 0, 3, schedule=Schedule(1, (1, 2)), gradients=True)
-        for _ in range(2):
+        moves = {True: 1 + 0.1 * 1.9 + 0.01 * 2.71, False: 1 + (0.9 + 0.1) + (0.9 + 0.01)}
+        for drops in (True, False, True):
+            task = Task(1, 0, 3, schedule=Schedule(1, (1, 2), drops), gradients=True)
             trained = engine.train(study.initial_weights(), [task])
-            assert_allclose(trained.updates[0, -1], -(1 + (0.9 + 0.1) + (0.9 + 0.01)), rtol=1e-6)
+            assert_allclose(trained.updates[0, -1], -moves[drops], rtol=1e-6)
             assert_allclose(trained.gradients[0, -1], 3)
 
     def test_ragged_shares_with_batch_norm(self):

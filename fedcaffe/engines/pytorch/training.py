@@ -222,6 +222,9 @@ class Trainer:
                 summed[:active, :size] += live
             if rule.clip_gradients >= 0:
                 live *= clip_factor(rule, live.square().sum(1, keepdim=True) * rule.iter_size**2)
+            for row, task in enumerate(tasks[:active]):
+                if task.schedule and step in task.schedule.drops:
+                    past[0][row] *= task.schedule.momentum_factor(step, rule)
             take_step(
                 rule, own, live, past, step, script.rates[step, :active] * self._lr_mult, decay
             )
