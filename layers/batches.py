@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any, Iterator, Literal, NamedTuple, Optional, Tuple
+from typing import Any, Iterable, Iterator, Literal, NamedTuple, Optional, Tuple
 
 import numpy as np
 from pydantic import Field, PositiveInt, SerializeAsAny, field_validator
 
 from layers import datasets
 from layers.draws import MAX_SEED, keyed_random
-from layers.partition import PARTITIONS, Dirichlet, Partition
-from layers.plugins import choose
+from layers.partition import PARTITIONS, Dirichlet, Equal, Partition
+from layers.plugins import calling, choose
 from layers.settings import InputError, Settings, suggest
 
 ROOT_SET = -1
@@ -44,6 +44,8 @@ class DataSettings(Settings):
     """Mirror each training image with probability one half."""
     seed: Optional[int] = Field(default=None, ge=0, le=MAX_SEED)
     """Fixes the partition and batch order. By default the experiment's seed, or 0 without one."""
+    format1: bool = False
+    """Read and deal the images as run folders of format 1 did, which resume with this on."""
 
     @field_validator("partition", mode="before")
     @classmethod
@@ -76,25 +78,40 @@ class Source:
         if settings.holdout >= len(self.labels):
             raise InputError(f"holdout {settings.holdout} leaves none of {len(self.labels)} images")
 
-    @cached_property
+    @property
     def root_set(self) -> np.ndarray:
-        order = keyed_random(self._seed, "holdout").permutation(len(self.labels))
-        return np.sort(order[: self.settings.holdout])
+        return self._dealt[0]
+
+    @property
+    def shares(self) -> list[np.ndarray]:
+        return self._dealt[1]
 
     @cached_property
-    def shares(self) -> list[np.ndarray]:
-        settings = self.settings
-        dealt = np.delete(np.arange(len(self.labels)), self.root_set)
-        shares = settings.partition.split(
-            self.labels[dealt], settings.participants, settings.alpha, self._seed
-        )
-        shares = [np.asarray(share, np.int64) for share in shares]
-        if len(shares) != settings.participants or not _all_below(shares, len(dealt)):
-            raise InputError(
-                f"partition '{settings.partition.name}' must return {settings.participants} "
-                f"arrays of indices from 0 to {len(dealt) - 1}"
-            )
-        return [dealt[share] for share in shares]
+    def _dealt(self) -> tuple[np.ndarray, list[np.ndarray]]:
+        settings, everything = self.settings, np.arange(len(self.labels))
+        order = keyed_random(self._seed, "holdout").permutation(len(self.labels))
+        if settings.format1 or type(settings.partition) in (Dirichlet, Equal):
+            root_set = np.sort(order[: settings.holdout])
+            rest = np.delete(everything, root_set)
+            return root_set, [rest[share] for share in self._split(self.labels[rest])]
+        # Any other partition may know its images by their place, so it is shown them all.
+        shares = self._split(self.labels.copy())
+        is_dealt = np.isin(order, np.concatenate(shares))
+        undealt_first = order[np.argsort(is_dealt, kind="stable")]
+        root_set = np.sort(undealt_first[: settings.holdout])
+        is_kept = ~np.isin(everything, root_set)
+        return root_set, [share[is_kept[share]] for share in shares]
+
+    def _split(self, labels: np.ndarray) -> list[np.ndarray]:
+        partition, count = self.settings.partition, self.settings.participants
+        with calling(partition, "split") as call:
+            found = partition.split(labels, count, self.settings.alpha, self._seed)
+            rule = f"must return {count} arrays of indices from 0 to {len(labels) - 1}"
+            call.require(isinstance(found, Iterable), rule)
+            shares = [np.asarray(share) for share in found]
+        call.require(len(shares) == count, f"{rule}, not {len(shares)} arrays")
+        call.require(all(_are_indices(share, len(labels)) for share in shares), rule)
+        return [share.astype(np.int64) for share in shares]
 
     def share(self, participant: int) -> np.ndarray:
         if not ROOT_SET <= participant < self.settings.participants:
@@ -127,6 +144,7 @@ class Source:
         return np.divide(images, 255, dtype=np.float32)
 
 
-def _all_below(shares: list[np.ndarray], count: int) -> bool:
-    indices = np.concatenate(shares)
-    return bool(((indices >= 0) & (indices < count)).all())
+def _are_indices(share: np.ndarray, count: int) -> bool:
+    if share.ndim != 1 or share.dtype.kind not in "iuf":
+        return False
+    return bool(((share >= 0) & (share < count) & (share % 1 == 0)).all())

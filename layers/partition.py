@@ -1,12 +1,15 @@
-"""Deals a data set's images out to participants, each image exactly once."""
+"""Deals a data set's images out to participants."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
+from random import Random
+from typing import Optional
 
 import numpy as np
+from pydantic import Field
 
-from layers.draws import keyed_random
+from layers.draws import MAX_SEED, keyed_random
 from layers.plugins import Choice
 from layers.settings import InputError
 
@@ -53,7 +56,7 @@ class Partition(Choice):
     def split(
         self, labels: np.ndarray, participants: int, alpha: float, seed: int
     ) -> list[np.ndarray]:
-        """One array of indices into `labels` for each participant."""
+        """One array of indices into `labels`, the whole split's, for each participant."""
 
 
 class Dirichlet(Partition):
@@ -74,4 +77,32 @@ class Equal(Partition):
         return equal_partition(len(labels), participants, seed)
 
 
-PARTITIONS: dict[str, type[Partition]] = {"dirichlet": Dirichlet, "equal": Equal}
+class DBA(Partition):
+    """The DBA code's own Dirichlet partition, draw for draw, so that its ids name the same images.
+
+    A participant takes round(its share x the size of class 0) of what is left of each class, so
+    some images go to nobody. On MNIST, seed 1 deals 58,569.
+    """
+
+    seed: Optional[int] = Field(default=None, ge=0, le=MAX_SEED)
+    """Fixes who holds what, and not the batch order. The DBA code's is 1."""
+
+    def split(
+        self, labels: np.ndarray, participants: int, alpha: float, seed: int
+    ) -> list[np.ndarray]:
+        seed = seed if self.seed is None else self.seed
+        shuffler, drawer = Random(seed), np.random.RandomState(seed)
+        classes = [np.flatnonzero(labels == label).tolist() for label in np.unique(labels)]
+        shares: list[list[int]] = [[] for _ in range(participants)]
+        for members in classes:
+            shuffler.shuffle(members)
+            wanted = len(classes[0]) * drawer.dirichlet([alpha] * participants)
+            if not np.isfinite(wanted).all():
+                raise InputError(f"alpha {alpha} is too small for partition dba; use dirichlet")
+            ends = np.cumsum(np.rint(wanted).astype(int))
+            for share, start, end in zip(shares, [0, *ends], ends):
+                share += members[start:end]
+        return [np.array(share, np.int64) for share in shares]
+
+
+PARTITIONS: dict[str, type[Partition]] = {"dirichlet": Dirichlet, "equal": Equal, "dba": DBA}

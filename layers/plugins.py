@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+import traceback
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -19,6 +20,45 @@ class Choice(Settings):
     """Settings that carry behaviour. Fields declared on a subclass are its options."""
 
     name: str = ""
+
+
+class PluginError(InputError, TypeError):
+    """A plug-in broke one of its rules."""
+
+
+class Call:
+    """One call of a plug-in's method."""
+
+    def __init__(self, plugin: Choice, method: str) -> None:
+        kind = type(plugin)
+        self.name = f"{kind.__module__}:{kind.__name__}.{method}"
+
+    def require(self, condition: Any, rule: str) -> None:
+        if not condition:
+            raise PluginError(f"{self.name} {rule}")
+
+
+@contextmanager
+def calling(plugin: Choice, method: str) -> Iterator[Call]:
+    """Name the plug-in in whatever leaves it. Its own exceptions keep their type."""
+    call = Call(plugin, method)
+    try:
+        yield call
+    except SystemExit as error:
+        problem = f"called sys.exit({error.code!r}), and must return or raise instead"
+        raise PluginError(f"{call.name} {problem}") from error
+    except Exception as error:
+        if not (isinstance(error, InputError) or blame(error)):
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            note = f"{call.name} raised {error!r} ({frame.filename}, line {frame.lineno})"
+            vars(error)["plugin_note"] = note
+            vars(error).setdefault("__notes__", []).append(note)
+        raise
+
+
+def blame(error: BaseException) -> str | None:
+    """Which plug-in raised this, if one did."""
+    return vars(error).get("plugin_note")
 
 
 def choose(given: Any, base: type[Choice], built_in: Mapping[str, type[Choice]]) -> Any:

@@ -109,8 +109,11 @@ def _federation(flat: _Flat) -> dict[str, Any]:
         dotted["defence.steps"] = flat.get("geom_median_maxiter", 10)
     if method == "foolsgold":
         dotted["defence.memory"] = flat.get("fg_use_memory", True)
-    if not flat.get("sampling_dirichlet", True):
-        dotted["layers.{data}.partition"] = "equal"
+    # The authors' own draw, whatever our seed, so that the file's ids hold the authors' images.
+    own_draw = {"name": "dba", "seed": 1}
+    dotted["layers.{data}.partition"] = (
+        own_draw if flat.get("sampling_dirichlet", True) else "equal"
+    )
     if not flat.get("is_random_namelist", True):
         dotted.update(cohort_mode="fixed", cohort_ids=flat["participants_namelist"])
     elif flat.get("is_random_adversary"):

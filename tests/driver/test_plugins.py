@@ -59,7 +59,7 @@ class PlugIns(Case):
         run = self.train(SETTINGS, self.solver, workers=2, rounds=2)
         second = run.participants[4:]
         self.assertEqual({row["weight"] for row in second}, {0.125})
-        self.assertLessEqual({row["samples"] for row in second}, {18, 19})
+        self.assertLessEqual({row["samples"] for row in second}, {19, 20})
         np.testing.assert_allclose(
             [row["update_norm"] for row in second if row["attacker"]], [300**0.5] * 2, rtol=1e-6
         )

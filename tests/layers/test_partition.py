@@ -1,3 +1,4 @@
+import random
 import unittest
 
 import numpy as np
@@ -5,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layers import dirichlet_partition, equal_partition
+from layers.partition import DBA
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -48,3 +50,13 @@ class Partitions(unittest.TestCase):
         self.assertEqual(
             [share.tolist() for share in shares], [[8, 10, 11], [0, 2], [1, 3, 4, 5, 6, 7, 9]]
         )
+
+    def test_dba_deals_mnist_as_the_dba_code_does(self):
+        sizes = [5923, 6742, 5958, 6131, 5842, 5421, 5918, 6265, 5851, 5949]
+        labels = np.repeat(np.arange(10), sizes)
+        for shares in (DBA().split(labels, 100, 0.5, 1), DBA(seed=1).split(labels, 100, 0.5, 9)):
+            self.assertEqual([len(shares[id]) for id in (41, 73, 51, 74)], [606, 591, 568, 557])
+            self.assertEqual(len(np.unique(np.concatenate(shares))), 58_569)
+        members = list(range(sizes[0]))
+        random.Random(1).shuffle(members)
+        self.assertEqual(shares[0][:5].tolist(), members[:5])
