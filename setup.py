@@ -42,7 +42,7 @@ setup(
         "threadpoolctl>=3.1",
         "tqdm>=4.60",
         # Not on older Pythons, so that installing leaves a Caffe environment alone.
-        "torch>=2.5; python_version >= '3.10'",
+        "torch>=2.9; python_version >= '3.10'",
     ],
     extras_require={"ray": ["ray>=2.10"], "test": ["hypothesis", "pytest", "pytest-xdist"]},
 )

@@ -57,6 +57,22 @@ def cpu_contenders() -> dict[str, dict[str, Any]]:
     return contenders
 
 
+def gpu_contenders() -> dict[str, dict[str, Any]]:
+    ours = {"function": "ours.rounds", "engine": "torch", "workers": 1}
+    plain = {"function": "peers.plain_loop"}
+    ways = {
+        "torch engine": ours,
+        "torch engine, stacked": {**ours, "stack": True},
+        "plain loop": plain,
+        "plain loop, channels-last": {**plain, "channels_last": True},
+    }
+    return {
+        f"{precision}: {name}": {**arguments, "gpu": True, "precision": precision}
+        for precision in ("float32", "tf32", "bfloat16")
+        for name, arguments in ways.items()
+    }
+
+
 def compare(workload: str, data: str | None, contenders: dict[str, Any], device: str) -> None:
     trained, evaluated, operations = work.size_of_a_round(
         work.study_of(workload, data, Engine("torch"))
@@ -64,7 +80,7 @@ def compare(workload: str, data: str | None, contenders: dict[str, Any], device:
     rate, rows = multiply_rate(device), []
     for name, arguments in contenders.items():
         measured = measure(**arguments, workload=workload, data=data)
-        training, evaluation = np.mean(measured.result[1:], axis=0)
+        training, evaluation = np.mean(measured.result, axis=0)
         whole = training + evaluation
         rows.append(
             [name, training, evaluation, whole, 100 * operations / whole / rate, *measured[1:]]
@@ -86,17 +102,8 @@ def run(part: str, data: str | None) -> None:
     if part in ("mnist", "cifar10"):
         compare(part.replace("10", "10-slice"), data, cpu_contenders(), "cpu")
     elif part == "gpu":
-        contenders = {
-            "torch engine": {
-                "function": "ours.rounds",
-                "engine": "torch",
-                "workers": 1,
-                "gpu": True,
-            },
-            "plain loop": {"function": "peers.plain_loop", "gpu": True},
-        }
         for workload in ("mnist", "cifar10"):
-            compare(workload, data, contenders, "cuda")
+            compare(workload, data, gpu_contenders(), "cuda")
     elif part == "overhead" and CAFFE_PYTHON:
         (whole, bare), memory, _ = measure("ours.overhead", CAFFE_PYTHON, data=data)
         header = ["Round, s", "solver.step and forward, s", "Ratio", "Process, GB"]

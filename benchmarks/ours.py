@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable
 
@@ -20,19 +21,24 @@ from fedcaffe.study import Study
 
 
 def rounds(
-    workload: str, data: str | None, engine: str, workers: int | None, gpu: bool = False
+    workload: str,
+    data: str | None,
+    engine: str,
+    workers: int | None,
+    gpu: bool = False,
+    **settings: Any,
 ) -> list[tuple[float, float]]:
     """Seconds of training and of evaluation in each round."""
     with Engine(engine, [0] * gpu, workers) as chosen, threadpool_limits(1):
-        study = work.study_of(workload, data, chosen)
+        study = work.study_of(workload, data, chosen, **settings)
         chosen.open(study.model)
         state, times = State.first(study), []
-        for _ in work.ROUNDS:
-            outcome = run_round(study, chosen, state)
+        for round in work.rounds(gpu):
+            outcome = run_round(study, chosen, replace(state, round=round - 1))
             state, started = outcome.state, time.perf_counter()
             evaluate(study, chosen, state.weights)
             times.append((outcome.seconds, time.perf_counter() - started))
-    return times
+    return work.timed(times)
 
 
 def _whole_rounds(study: Study, engine: Engine, count: int, ready: Callable[[], Any]) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,11 +45,19 @@ class _Setting:
 
 
 def plain_loop(
-    workload: str, data: str | None, channels_last: bool = False, gpu: bool = False
+    workload: str,
+    data: str | None,
+    channels_last: bool = False,
+    gpu: bool = False,
+    precision: str = "float32",
 ) -> list[tuple[float, float]]:
+    backends: Any = torch.backends
+    rounding = "ieee" if precision == "float32" else "tf32"
+    backends.cuda.matmul.fp32_precision = backends.cudnn.conv.fp32_precision = rounding
+    autocast = partial(torch.autocast, "cuda", torch.bfloat16, enabled=precision == "bfloat16")
     setting = _Setting(workload, data, "cuda" if gpu else "cpu", channels_last)
     study, net, times = setting.study, setting.net, []
-    for round in work.ROUNDS:
+    for round in work.rounds(gpu):
         started, ids = setting.now(), work.cohort(study, round)
         start = {key: value.clone() for key, value in net.state_dict().items()}
         mean = {key: torch.zeros_like(value, dtype=torch.float32) for key, value in start.items()}
@@ -59,19 +68,21 @@ def plain_loop(
             for _ in range(study.experiment.local_epochs):
                 for rows in torch.randperm(len(labels), device=setting.device).split(64):
                     optimizer.zero_grad()
-                    F.cross_entropy(net(images[rows]), labels[rows]).backward()
+                    with autocast():
+                        loss = F.cross_entropy(net(images[rows]), labels[rows])
+                    loss.backward()
                     optimizer.step()
             for key, value in net.state_dict().items():
                 mean[key] += value / len(ids)
         net.load_state_dict(mean)
         trained = setting.now()
         net.eval()
-        with torch.inference_mode():
+        with torch.inference_mode(), autocast():
             for images, labels in setting.tests:
                 logits = torch.cat([net(batch) for batch in images.split(setting.test_batch)])
                 F.cross_entropy(logits, labels).item(), (logits.argmax(1) == labels).sum().item()
         times.append((trained - started, setting.now() - trained))
-    return times
+    return work.timed(times)
 
 
 def pfl(workload: str, data: str | None, channels_last: bool = False) -> list[tuple[float, float]]:
@@ -134,4 +145,4 @@ def pfl(workload: str, data: str | None, channels_last: bool = False) -> list[tu
         [Evaluate()],
         send_metrics_to_platform=False,
     )
-    return times
+    return work.timed(times)

@@ -30,6 +30,15 @@ ROUNDS = range(1, 5)
 """The first is not timed."""
 
 
+def rounds(gpu: bool) -> list[int]:
+    """A GPU runs them twice, so that every batch size has its kernels chosen before the timing."""
+    return [*ROUNDS] * (1 + gpu)
+
+
+def timed(times: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    return times[1 - len(ROUNDS) :]
+
+
 def study_of(workload: str, data: str | None, engine: Engine, **settings: Any) -> Study:
     preset, own = WORKLOADS[workload]
     return prepare(load_definition(preset, "clean", {**own, **settings}, data), engine)

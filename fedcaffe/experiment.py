@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, List, Literal, Optional, Union
+from typing import Any, Dict, List, Literal, Optional, Union
 
 from pydantic import (
     Field,
@@ -54,7 +54,7 @@ class Attack(Settings):
     rate_drops: bool = True
     """The rate falls tenfold after 20% and 80% of those epochs, rounded up."""
     momentum_drops: bool = True
-    """Momentum falls with that rate, as in PyTorch. Otherwise it keeps its old rate, as in Caffe."""
+    """Momentum falls with that rate, as in PyTorch. Otherwise it keeps its rate, as in Caffe."""
     training: List[SerializeAsAny[Training]] = []
     """A change to the attacker's training, or a list of them."""
     sending: SerializeAsAny[Sending] = Plain(name="plain")
@@ -104,8 +104,12 @@ class Experiment(Settings):
     """Strikers are put in and the rest drawn; everyone is drawn; or `cohort_ids` always train."""
     cohort_ids: Optional[List[NonNegativeInt]] = None
     """The fixed cohort. By default the first `cohort` participants that hold images."""
+    cohorts: Dict[PositiveInt, List[NonNegativeInt]] = {}
+    """The ids that train in each round named; other rounds are drawn. A list starts at round 1."""
     local_epochs: int = Field(default=1, gt=0, le=MAX_EPOCHS)
     """An honest participant's epochs in a round."""
+    exact_epochs: bool = True
+    """An epoch's last step takes the batches that are left. Otherwise it takes `iter_size`."""
     local_rounds: int = Field(default=1, gt=0, le=MAX_ROUNDS)
     """Rounds that a cohort trains locally between aggregations, after the warm-up."""
     server_rate: float = Field(default=1, gt=0)
@@ -123,6 +127,8 @@ class Experiment(Settings):
     evaluation: Evaluation = Evaluation()
     precision: Literal["float32", "tf32", "bfloat16"] = "float32"
     """Arithmetic of the torch engine. Only float32 agrees with Caffe."""
+    stack: Optional[bool] = None
+    """Train a cohort as one computation on the torch engine. By default the net's size decides."""
     save_updates: bool = False
     """Keep every round's updates after the warm-up, for `fedcaffe replay`."""
     save_rounds: List[PositiveInt] = []
@@ -137,6 +143,11 @@ class Experiment(Settings):
     def _choose_defence(cls, given: Any) -> Any:
         return choose(given, Defence, DEFENCES)
 
+    @field_validator("cohorts", mode="before")
+    @classmethod
+    def _number_cohorts(cls, given: Any) -> Any:
+        return dict(enumerate(given, 1)) if isinstance(given, list) else given or {}
+
     @property
     def cohort_size(self) -> int:
         return len(self.cohort_ids) if self.cohort_ids else self.cohort
@@ -148,6 +159,14 @@ class Experiment(Settings):
                 raise ValueError("cohort_ids needs cohort_mode: fixed")
             if not self.cohort_ids or len(set(self.cohort_ids)) < len(self.cohort_ids):
                 raise ValueError("cohort_ids must list at least one id, and each only once")
+        if self.cohorts and self.cohort_mode == "fixed":
+            raise ValueError("give either cohorts, or cohort_mode: fixed")
+        for round, ids in self.cohorts.items():
+            if not len(set(ids)) == len(ids) == self.cohort:
+                raise ValueError(
+                    f"cohorts: round {round} must list {self.cohort} different ids, as cohort "
+                    f"is {self.cohort}, not {ids!r:.80}"
+                )
         if self.weights and self.rounds <= self.warmup.rounds:
             raise ValueError(
                 f"weights take the place of rounds 1 to {self.warmup.rounds}, so rounds must be "

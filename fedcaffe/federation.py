@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fedcaffe.attacks.base import AttackContext, Hook
-from fedcaffe.attacks.sending import Scaling
+from fedcaffe.attacks.sending import Bounded, Plain, Scale, Scaling
+from fedcaffe.defences import ON_DEVICE
 from fedcaffe.defences.averaging import Mean
 from fedcaffe.defences.base import Context, Defence
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.tasks import Request, Task
 from fedcaffe.experiment import Experiment
+from fedcaffe.matrix import finite_rows, scale_rows
 from fedcaffe.server import Decision, decide
 from fedcaffe.study import Study
 from layers.draws import keyed_random
@@ -70,7 +72,7 @@ def train_cohort(
         tasks = [replace(task, gradients=wants_gradients) for task in _tasks(study, ids, context)]
         if total is not None:
             tasks = [replace(t, start=state.weights + u) for t, u in zip(tasks, total.updates)]
-        trained = engine.train(state.weights, tasks)
+        trained = engine.train(state.weights, tasks, _can_stay_on_device(experiment))
         traces += list(zip(tasks, trained.traces))
         striking = np.isin(ids, list(plan.strikers([round])))
         sent = Submissions(round, np.array(ids), striking, trained.updates, trained.gradients)
@@ -84,6 +86,16 @@ def train_cohort(
         total = sent
     assert total is not None
     return total, traces
+
+
+def _can_stay_on_device(experiment: Experiment) -> bool:
+    """Whether everything that reads the round's updates can read them there."""
+    return (
+        type(experiment.defence) in ON_DEVICE
+        and type(experiment.attack.sending) in (Plain, Scale, Bounded)
+        and experiment.local_rounds == 1
+        and not experiment.save_updates
+    )
 
 
 def _attack_context(study: Study, state: State, round: int) -> AttackContext:
@@ -117,13 +129,14 @@ def _tasks(study: Study, ids: list[int], context: AttackContext) -> list[Task]:
 
 def _shape_what_is_sent(sent: Submissions, experiment: Experiment, context: AttackContext) -> None:
     sending, rows = experiment.attack.sending, sent.striking
-    honest = ~rows & np.array([np.isfinite(row).all() for row in sent.updates])
+    honest = ~rows & finite_rows(sent.updates)
     matrices = [matrix for matrix in (sent.updates, sent.gradients) if matrix is not None]
     with np.errstate(over="ignore", invalid="ignore"):
         if isinstance(sending, Scaling):
-            factors = sending.factors(sent.updates[rows], sent.updates[honest], context)
+            factors = np.ones(len(rows))
+            factors[rows] = sending.factors(sent.updates[rows], sent.updates[honest], context)
             for matrix in matrices:
-                matrix[rows] *= factors.astype(np.float32)[:, None]
+                scale_rows(matrix, factors)
         else:
             for matrix in matrices:
                 matrix[rows] = sending.send(matrix[rows], matrix[honest], context)

@@ -1,11 +1,18 @@
-"""Arithmetic on a participants x parameters matrix, a cache-sized block of columns at a time."""
+"""Arithmetic on a participants x parameters matrix, a cache-sized block of columns at a time.
+
+The torch engine registers its own version of each `singledispatch` function, for a matrix that is
+still on its device. Results are NumPy arrays either way.
+"""
 
 from __future__ import annotations
 
-from functools import lru_cache
-from typing import Callable, Iterator
+from functools import lru_cache, singledispatch
+from typing import Any, Callable, Iterator
 
 import numpy as np
+
+Matrix = Any
+"""A NumPy array, or a tensor."""
 
 _BLOCK_VALUES = 2**17
 _MAX_NETWORK_ROWS = 24
@@ -16,7 +23,23 @@ def column_blocks(matrix: np.ndarray) -> Iterator[slice]:
     return (slice(start, start + width) for start in range(0, matrix.shape[1], width))
 
 
-def gram(matrix: np.ndarray) -> np.ndarray:
+@singledispatch
+def on_host(values: Matrix) -> np.ndarray:
+    return np.asarray(values)
+
+
+@singledispatch
+def finite_rows(matrix: Matrix) -> np.ndarray:
+    return np.array([np.isfinite(row).all() for row in matrix], bool)
+
+
+@singledispatch
+def scale_rows(matrix: Matrix, factors: np.ndarray) -> None:
+    matrix *= factors.astype(np.float32)[:, None]
+
+
+@singledispatch
+def gram(matrix: Matrix) -> np.ndarray:
     """All inner products, in float64: distances are differences of them, and may be tiny."""
     products = np.zeros((len(matrix), len(matrix)))
     for columns in column_blocks(matrix):
@@ -25,7 +48,8 @@ def gram(matrix: np.ndarray) -> np.ndarray:
     return products
 
 
-def norms(matrix: np.ndarray, centre: np.ndarray | None = None) -> np.ndarray:
+@singledispatch
+def norms(matrix: Matrix, centre: np.ndarray | None = None) -> np.ndarray:
     """Each row's Euclidean distance from `centre`, or from zero."""
     squares = np.zeros(len(matrix))
     for columns in column_blocks(matrix):
@@ -36,7 +60,8 @@ def norms(matrix: np.ndarray, centre: np.ndarray | None = None) -> np.ndarray:
     return np.sqrt(squares)
 
 
-def products_with(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+@singledispatch
+def products_with(matrix: Matrix, vector: np.ndarray) -> np.ndarray:
     blocks = (matrix[:, part] @ vector[part].astype(np.float64) for part in column_blocks(matrix))
     return sum(blocks, np.zeros(len(matrix)))
 
@@ -61,7 +86,12 @@ def clip_factors(lengths: np.ndarray, bound: float) -> np.ndarray:
     return np.minimum(1, ratio(bound, lengths, if_zero=1))
 
 
-def combine(weights: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+def combine(weights: np.ndarray, matrix: Matrix) -> np.ndarray:
+    return weighted_sum(matrix, weights)
+
+
+@singledispatch
+def weighted_sum(matrix: Matrix, weights: np.ndarray) -> np.ndarray:
     return weights.astype(np.float32) @ matrix
 
 
@@ -101,3 +131,18 @@ def reduce_columns(matrix: np.ndarray, reduce: Callable[[np.ndarray], np.ndarray
     for columns in column_blocks(matrix):
         result[columns] = reduce(matrix[:, columns])
     return result
+
+
+def trimmed(block: np.ndarray, cut: int) -> np.ndarray:
+    return sort_columns(block)[cut : len(block) - cut]
+
+
+@singledispatch
+def trimmed_means(matrix: Matrix, cut: int) -> np.ndarray:
+    """Each column's mean, without its `cut` largest and smallest values."""
+    return reduce_columns(matrix, lambda block: trimmed(block, cut).mean(axis=0))
+
+
+@singledispatch
+def sign_sums(matrix: Matrix) -> np.ndarray:
+    return reduce_columns(matrix, lambda block: np.sign(block).sum(0))

@@ -64,3 +64,4 @@ class Model:
     precision: str
     seed: int
     folders: tuple[Path, ...]
+    stack: bool | None = None

@@ -45,7 +45,7 @@ def build_model(definition: Definition, probe: Probe) -> Model:
     require(layout.parameters, f"{path}: the TRAIN net has no parameters")
     test = replace(test, graph=_sharing_weights(test.graph, train.graph))
     experiment, solver_text = definition.experiment, to_text(definition.solver)
-    settings = experiment.precision, experiment.seed, definition.folders
+    settings = experiment.precision, experiment.seed, definition.folders, experiment.stack
     return Model(train, test, layout, rule, solver_text, poison, *settings)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Sequence
 
 import numpy as np
@@ -38,10 +38,11 @@ class Plan:
             self._eligible = np.array(experiment.cohort_ids or holders[: experiment.cohort])
         self.attackers = self._choose_attackers()
         self._check_schedule()
-        longest = self._steps(sizes.max(), experiment.local_epochs)
+        self._check_cohorts()
+        self.most_steps = most = self._steps(sizes.max(), experiment.local_epochs)
         require(
-            model.rule.lr_policy != "poly" or longest <= model.rule.max_iter,
-            f"lr_policy 'poly' reaches zero at max_iter, and a participant takes {longest} steps",
+            model.rule.lr_policy != "poly" or most <= model.rule.max_iter,
+            f"lr_policy 'poly' reaches zero at max_iter, and a participant takes {most} steps",
         )
         require(
             model.train.data.holdout or not experiment.defence.needs_root_set,
@@ -109,6 +110,18 @@ class Plan:
                 fits = count <= experiment.cohort
                 require(fits, f"attack: {count} strike in round {round}, more than the cohort")
 
+    def _check_cohorts(self) -> None:
+        for round, ids in self.experiment.cohorts.items():
+            where, span = f"cohorts: round {round}", self.span(round)
+            self._require_holders(where, ids)
+            require(round == span[0], f"{where} keeps the cohort of {span[0]}, by local_rounds")
+            left_out = sorted(set(self.strikers(span)) - set(ids))
+            require(
+                not left_out or self.experiment.cohort_mode == "random",
+                f"{where} lacks its strikers {left_out}; list them, or set cohort_mode: random, "
+                "under which attackers strike only when they are in the cohort",
+            )
+
     def span(self, round: int) -> range:
         """The rounds that are trained locally, and aggregated, together with this one."""
         warmup, length = self.experiment.warmup.rounds, self.experiment.local_rounds
@@ -124,18 +137,28 @@ class Plan:
         experiment = self.experiment
         if experiment.cohort_mode == "fixed":
             return sorted(self._eligible.tolist())
+        if span[0] in experiment.cohorts:
+            return sorted(experiment.cohorts[span[0]])
         order = keyed_random(experiment.seed, "cohort", span[0]).permutation(self._eligible)
         put_in = list(self.strikers(span)) if experiment.cohort_mode == "scheduled" else []
         candidates = dict.fromkeys(put_in + order[: experiment.cohort].tolist())
         return sorted(list(candidates)[: experiment.cohort])
 
+    def _batches(self, images: int) -> int:
+        return math.ceil(images / self.model.train.data.batch_size)
+
     def _steps(self, images: int, epochs: int) -> int:
-        batches = math.ceil(images / self.model.train.data.batch_size)
-        return math.ceil(batches * epochs / self.model.rule.iter_size)
+        batches, iter_size = self._batches(images), self.model.rule.iter_size
+        if self.experiment.exact_epochs:
+            return math.ceil(batches / iter_size) * epochs
+        return math.ceil(batches * epochs / iter_size)
+
+    def _task(self, round: int, participant: int, images: int, epochs: int) -> Task:
+        batches = self._batches(images) if self.experiment.exact_epochs else None
+        return Task(round, participant, self._steps(images, epochs), epochs, epoch_batches=batches)
 
     def honest_task(self, round: int, participant: int) -> Task:
-        epochs = self.experiment.local_epochs
-        return Task(round, participant, self._steps(self.sizes[participant], epochs), epochs)
+        return self._task(round, participant, self.sizes[participant], self.experiment.local_epochs)
 
     def strike_task(self, round: int, attacker: Attacker) -> Task:
         attack, images = self.experiment.attack, self.sizes[attacker.id]
@@ -144,12 +167,11 @@ class Plan:
         rate = self.model.rule.base_lr if attack.rate is None else attack.rate
         drop_steps = tuple(self._steps(images, epoch) for epoch in drops)
         schedule = Schedule(rate, drop_steps, attack.momentum_drops)
-        return Task(
-            round, attacker.id, self._steps(images, epochs), epochs, attacker.part, schedule
-        )
+        task = self._task(round, attacker.id, images, epochs)
+        return replace(task, part=attacker.part, schedule=schedule)
 
     def root_task(self, round: int) -> Task:
         """The server takes as many steps on its root set as a participant of mean size does."""
         images, experiment = int(self.sizes[self.sizes > 0].mean()), self.experiment
-        steps = self._steps(images, experiment.local_epochs * experiment.local_rounds)
-        return Task(round, ROOT_SET, steps)
+        epochs = experiment.local_epochs * experiment.local_rounds
+        return self._task(round, ROOT_SET, images, epochs)

@@ -18,8 +18,10 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 def predictions(logits: np.ndarray) -> np.ndarray:
     """Ties go to the highest class, as in Caffe. NaN or infinite outputs name no class."""
-    highest = logits.shape[1] - 1 - logits[:, ::-1].argmax(axis=1)
-    return np.where(np.isfinite(logits).all(axis=1), highest, NO_CLASS)
+    by_class = np.ascontiguousarray(logits.T)  # NumPy is slow to reduce many short rows.
+    classes = np.arange(len(by_class), dtype=np.int32)[:, None]
+    highest = ((by_class == by_class.max(axis=0)) * classes).max(axis=0)
+    return np.where(np.isfinite(by_class).all(axis=0), highest, NO_CLASS)
 
 
 class Tally(NamedTuple):
@@ -31,6 +33,7 @@ class Tally(NamedTuple):
     def of(cls, logits: np.ndarray, labels: np.ndarray) -> Tally:
         if not len(labels):
             return cls(float("nan"), 0, 0)
+        logits = np.asfortranarray(logits)
         loss = -log_softmax(logits)[np.arange(len(labels)), labels].mean()
         return cls(float(loss), int((predictions(logits) == labels).sum()), len(labels))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedcaffe.defences.base import Aggregate, Context, Defence, State, add_noise
-from fedcaffe.matrix import clip_factors, norms
+from fedcaffe.matrix import clip_factors, finite_rows, norms, scale_rows
 from fedcaffe.weights import Layout
 from layers.settings import InputError
 
@@ -41,7 +41,7 @@ def decide(
     """Aggregate one round. Rows of `updates` and of the gradients are changed in place."""
     update_norms = norms(updates[:, context.compared])
     matrices = [updates] if context.gradients is None else [updates, context.gradients]
-    finite = np.all([[np.isfinite(row).all() for row in matrix] for matrix in matrices], axis=0)
+    finite = np.all([finite_rows(matrix) for matrix in matrices], axis=0)
     warnings = [
         f"participant {id} diverged: its update is not finite, and is left out"
         for id in context.ids[~finite]
@@ -50,7 +50,7 @@ def decide(
     if clip:
         factors[finite] = clip_factors(update_norms[finite], clip)
         for matrix in matrices:
-            matrix *= factors.astype(np.float32)[:, None]
+            scale_rows(matrix, factors)
 
     started = time.perf_counter()
     with np.errstate(over="ignore", invalid="ignore"):

@@ -44,6 +44,7 @@ class Poisoner:
     def __init__(self, settings: PoisonSettings, training: bool) -> None:
         self.settings = settings
         self.rows = slice(settings.per_batch if training else None)
+        self.has_fixed_stamps = isinstance(settings.trigger, StampTrigger)
         self._terms: dict[tuple[ImageShape, int], tuple[np.ndarray, np.ndarray]] = {}
 
     def terms(self, shape: ImageShape, part: int) -> tuple[np.ndarray, np.ndarray] | None:

@@ -27,3 +27,6 @@ DEFENCES: dict[str, type[Defence]] = {
     "dnc": DnC,
     "deepsight": DeepSight,
 }
+
+ON_DEVICE = frozenset(DEFENCES.values()) - {Bulyan, DeepSight}
+"""Those that read updates through `fedcaffe.matrix` alone. A user's subclass may not."""

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from fedcaffe.defences.base import Aggregate, Context, Defence, State, add_noise
-from fedcaffe.matrix import clip_factors, combine, norms, reduce_columns
+from fedcaffe.matrix import clip_factors, combine, norms, sign_sums
 
 
 class Mean(Defence):
@@ -98,6 +98,6 @@ class RobustRate(Defence):
         self.check(len(updates))
         weights = context.samples / context.samples.sum()
         step = combine(weights, updates)
-        votes = reduce_columns(updates[:, context.compared], lambda block: np.sign(block).sum(0))
+        votes = sign_sums(updates[:, context.compared])
         step[context.compared][np.abs(votes) < self.threshold] *= -1
         return step, weights, state

@@ -6,18 +6,14 @@ import numpy as np
 from pydantic import Field
 
 from fedcaffe.defences.base import Aggregate, Context, Defence, State
-from fedcaffe.matrix import reduce_columns, sort_columns
+from fedcaffe.matrix import on_host, trimmed, trimmed_means
 
 _SAMPLED_COLUMNS = 2**14
 
 
-def trimmed(block: np.ndarray, cut: int) -> np.ndarray:
-    return sort_columns(block)[cut : len(block) - cut]
-
-
 def sampled_columns(updates: np.ndarray, context: Context) -> np.ndarray:
     compared = updates[:, context.compared]
-    return compared[:, :: -(-compared.shape[1] // _SAMPLED_COLUMNS)]
+    return on_host(compared[:, :: -(-compared.shape[1] // _SAMPLED_COLUMNS)])
 
 
 def shares_within(block: np.ndarray, kept: np.ndarray) -> np.ndarray:
@@ -27,7 +23,7 @@ def shares_within(block: np.ndarray, kept: np.ndarray) -> np.ndarray:
 
 
 def _trimmed_mean(updates: np.ndarray, cut: int, context: Context, state: State) -> Aggregate:
-    step = reduce_columns(updates, lambda block: trimmed(block, cut).mean(axis=0))
+    step = trimmed_means(updates, cut)
     sample = sampled_columns(updates, context)
     return step, shares_within(sample, trimmed(sample, cut)), state
 

@@ -8,8 +8,8 @@ import numpy as np
 from pydantic import Field
 
 from fedcaffe.defences.base import Aggregate, Context, Defence, State, equal_weights
-from fedcaffe.defences.coordinates import sampled_columns, shares_within, trimmed
-from fedcaffe.matrix import combine, gram, reduce_columns, squared_distances
+from fedcaffe.defences.coordinates import sampled_columns, shares_within
+from fedcaffe.matrix import combine, gram, on_host, reduce_columns, squared_distances, trimmed
 
 
 class RFA(Defence):
@@ -164,7 +164,7 @@ class DnC(Defence):
         kept = np.ones(len(updates), bool)
         for _ in range(self.iterations):
             columns = np.sort(context.random.permutation(compared.shape[1])[: self.dimensions])
-            sample = compared[:, columns].astype(np.float64)
+            sample = on_host(compared[:, columns]).astype(np.float64)
             values, vectors = np.linalg.eigh(gram(sample - sample.mean(axis=0)))
             scores = values[-1] * vectors[:, -1] ** 2
             kept[np.argsort(scores, kind="stable")[len(updates) - self._dropped() :]] = False

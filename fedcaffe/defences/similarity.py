@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from fedcaffe.defences.base import Aggregate, Context, Defence, State
-from fedcaffe.matrix import combine, cosines, gram, norms, products_with, ratio
+from fedcaffe.matrix import combine, cosines, gram, norms, on_host, products_with, ratio
 
 
 class FoolsGold(Defence):
@@ -31,7 +31,7 @@ class FoolsGold(Defence):
     def aggregate(self, updates: np.ndarray, context: Context, state: State) -> Aggregate:
         vectors = context.gradients if self.needs_gradients else updates
         assert vectors is not None
-        compared = vectors[:, context.layout.output_layer()[0].span].astype(np.float64)
+        compared = on_host(vectors[:, context.layout.output_layer()[0].span]).astype(np.float64)
         if self.memory:
             compared, state = _remember(compared, context.ids, state)
         trust, similarity = _trust(compared)

@@ -43,13 +43,18 @@ class _Diverged(Exception):
 class _Solver:
     """One solver for many tasks: Caffe never frees a Python layer, and is slow to build a net."""
 
-    def __init__(self, caffe: Any, model: Model, rate: float | None, prefix: Path) -> None:
-        self._model, self._prefix = model, prefix
+    def __init__(
+        self, caffe: Any, model: Model, rate: float | None, uneven: bool, prefix: Path
+    ) -> None:
+        """Caffe's `iter_size` is fixed, so `uneven` steps are summed, clipped and averaged here."""
+        self._model, self._prefix, self._uneven = model, prefix, uneven
         settings = parse(model.solver_text, pb.SolverParameter(), "the solver")
         for field in _DRIVERS_FIELDS:
             settings.ClearField(field)
         parse(model.train.text, settings.net_param, "the net")
         settings.snapshot_prefix = str(prefix)
+        if uneven:
+            settings.iter_size, settings.clip_gradients = 1, -1
         if rate is not None:
             # No milestones: they differ by participant, so `_set_stage` moves the rate.
             del settings.stepvalue[:]
@@ -70,7 +75,7 @@ class _Solver:
             for key, blob in zip(layer.keys, self.net.params[name])
             if layout.entries[key].role == "parameter"
         }.values()
-        self.solver.add_callback(lambda: None, self._on_gradients)
+        self.solver.add_callback(self._on_start, self._on_gradients)
 
     def guard_max_pooling(self) -> None:
         """On the CPU, a window of NaNs has its maximum at index -1, and backward writes there."""
@@ -114,14 +119,24 @@ class _Solver:
         for entry, blob in self._learned:
             getattr(blob, field)[...] = entry.of(vector)
 
+    def _on_start(self) -> None:
+        for _ in range(self._passes - 1 if self._uneven else 0):
+            self.net.forward()
+            self.net.backward()
+
     def _on_gradients(self) -> None:
-        task, passes = self._task, self._model.rule.iter_size
-        if task.hook or task.gradients:
-            gradient = self._gather("diff") / passes
-            if task.hook:
-                task.hook.adjust(gradient, self._gather("data") - self._start)
-                self._scatter("diff", gradient * passes)
-            self._summed[: len(gradient)] += gradient
+        task, passes = self._task, self._passes
+        if not (task.hook or task.gradients or self._uneven):
+            return
+        gradient = self._gather("diff") / passes
+        if task.hook:
+            task.hook.adjust(gradient, self._gather("data") - self._start)
+        self._summed[: len(gradient)] += gradient
+        if self._uneven:
+            bound, length = self._model.rule.clip_gradients, np.linalg.norm(gradient) * passes
+            self._scatter("diff", gradient * (bound / length if 0 <= bound < length else 1))
+        elif task.hook:
+            self._scatter("diff", gradient * passes)
 
     def run(self, task: Task, weights: np.ndarray) -> Trained:
         side, layout = self._model.train, self._model.layout
@@ -134,7 +149,8 @@ class _Solver:
             self.net.layer_dict[side.poison_layer.name].set_part(task.part)
         trace = np.full((task.steps, 3), (np.nan, 0, 1))
         try:
-            for step in range(task.steps):
+            for step, passes in enumerate(task.passes(self._model.rule.iter_size)):
+                self._passes = passes
                 self._step(task, step)
                 trace[step] = self._last_batch()
             update = read_weights(self.net, layout) - weights
@@ -170,17 +186,18 @@ class CaffeBackend:
             caffe.set_device(gpu)
             caffe.set_mode_gpu()
         self._scratch = tempfile.TemporaryDirectory(prefix="fedcaffe-")
-        self._solvers: dict[float | None, _Solver] = {}
+        self._solvers: dict[tuple[float | None, bool], _Solver] = {}
         self._test_source = Source(model.test.data, training=False)
         self._test_net: Any = None
 
-    def _solver(self, rate: float | None) -> _Solver:
-        if rate not in self._solvers:
+    def _solver(self, rate: float | None, uneven: bool = False) -> _Solver:
+        key = rate, uneven
+        if key not in self._solvers:
             prefix = Path(self._scratch.name, f"solver{len(self._solvers)}")
-            self._solvers[rate] = _Solver(self._caffe, self._model, rate, prefix)
+            self._solvers[key] = _Solver(self._caffe, self._model, rate, uneven, prefix)
             if self._on_cpu:
-                self._solvers[rate].guard_max_pooling()
-        return self._solvers[rate]
+                self._solvers[key].guard_max_pooling()
+        return self._solvers[key]
 
     def load(self, weights: np.ndarray) -> None:
         self._weights = weights
@@ -190,7 +207,9 @@ class CaffeBackend:
         self._test_net_is_current = False
         parts = []
         for task in tasks:
-            solver = self._solver(task.schedule.rate if task.schedule else None)
+            iter_size = self._model.rule.iter_size
+            uneven = min(task.passes(iter_size)) < iter_size
+            solver = self._solver(task.schedule.rate if task.schedule else None, uneven)
             self._caffe.set_random_seed(task.seed(self._model.seed))
             with np.errstate(all="ignore"):  # The server reports a participant that diverged.
                 parts.append(solver.run(task, self._weights if task.start is None else task.start))

@@ -28,7 +28,10 @@ _BATCHES_A_JOB = 2
 
 
 class Engine:
-    """`gpus`: None takes a GPU if PyTorch finds one, and an empty list is the CPU."""
+    """`gpus`: None takes a GPU if PyTorch finds one, and an empty list is the CPU.
+
+    `stack` wins over the experiment's. `sharers` is how many engines use the same GPUs at once.
+    """
 
     def __init__(
         self,
@@ -36,10 +39,12 @@ class Engine:
         gpus: Sequence[int] | None = None,
         workers: int | None = None,
         stack: bool | None = None,
+        sharers: int = 1,
     ) -> None:
         require(workers is None or workers > 0, f"workers must be at least 1, not {workers}")
         self.name = availability.choose_engine(name)
         self.gpus, self.workers, self._stack = gpus, workers, stack
+        self._sharers = sharers
         self._hosts: list[Any] = []
         self._model: Model | None = None
         self._prober: Any = None
@@ -82,6 +87,7 @@ class Engine:
             require(known, f"solver type {model.rule.type} is not implemented in the torch engine")
         else:
             require(model.precision == "float32", f"precision {model.precision} needs PyTorch")
+            require(not model.stack, "stack: true needs PyTorch")
             availability.require_python_layers()
         self._count = resources.worker_count(model, experiment, self.workers, self.gpus)
 
@@ -95,29 +101,30 @@ class Engine:
             self._hosts = [self._host(alone=self._count == 1) for _ in range(self._count)]
             found = share_out(self._hosts, self._hosts, lambda _, host: host.call("start"))[0]
             self._place_workers(found)
-        arguments = [(host, (model.folders, gpu)) for host, gpu in zip(self._hosts, self._places)]
-        share_out(self._hosts, arguments, lambda _, item: self._open(item[0], *item[1]))
+        on_gpu = self.name == "torch" and bool(self.gpus)
+        self._stacked = bool(model.stack if self._stack is None else self._stack)
+        self._takes_cohorts = self._stacked or on_gpu
+        placed = list(zip(self._hosts, self._places))
+        share_out(self._hosts, placed, lambda _, pair: self._open(model, *pair))
 
     def _place_workers(self, found: int) -> None:
         if self.gpus is None and self.name == "torch":
             self.gpus = [0] if found else []
             if not found:
                 log.info("PyTorch finds no GPU, so it runs on the CPU")
-            elif self.workers is None:
-                for host in self._hosts[1:]:
+            elif self.workers is None and len(self._hosts) > 1:
+                for host in self._hosts:
                     host.close()
-                del self._hosts[1:]
+                self._hosts = [self._host(alone=True)]
         gpus = list(self.gpus or [])
         for gpu in gpus:
             availability.require_gpu(self.name, gpu, found)
         self._places = [gpus[i % len(gpus)] if gpus else None for i in range(len(self._hosts))]
         self.device = f"gpu {','.join(map(str, gpus))}" if gpus else "cpu"
-        if self._stack is None:
-            self._stack = self.name == "torch" and bool(gpus)
 
-    def _open(self, host: Any, folders: Sequence[Path], gpu: int | None) -> None:
-        host.call("use_folders", folders)  # First, since the model may hold a user's classes.
-        host.call("open", self._model, gpu, self._stack)
+    def _open(self, model: Model, host: Any, gpu: int | None) -> None:
+        host.call("use_folders", model.folders)  # First, as the model may hold a user's classes.
+        host.call("open", model, gpu, self._stacked, self._sharers * self._places.count(gpu))
 
     @cached_property
     def versions(self) -> dict[str, str]:
@@ -138,10 +145,17 @@ class Engine:
 
         return share_out(self._hosts, jobs, work)
 
-    def train(self, weights: np.ndarray, tasks: Sequence[Task]) -> Trained:
+    def train(self, weights: np.ndarray, tasks: Sequence[Task], on_device: bool = False) -> Trained:
+        """With `on_device`, the matrices stay tensors where one device in this process has all."""
+        if self._takes_cohorts and len(self._hosts) == 1:
+            stays = on_device and self.name == "torch" and isinstance(self._hosts[0], Local)
+            trained: Trained = self._map("train_on_device" if stays else "train", weights, [tasks])[
+                0
+            ]
+            return trained
         # Longest first, so that workers finish together, and stacks shrink from the end.
         order = sorted(range(len(tasks)), key=lambda index: -tasks[index].steps)
-        count = min(len(self._hosts), len(tasks)) if self._stack else len(tasks)
+        count = min(len(self._hosts), len(tasks)) if self._takes_cohorts else len(tasks)
         groups = [order[start::count] for start in range(count)]
         parts = self._map("train", weights, [[tasks[i] for i in group] for group in groups])
         return Trained.joined(parts, [index for group in groups for index in group])
@@ -156,7 +170,8 @@ class Engine:
         jobs, places = [], []
         for request, result in zip(requests, results):
             size = side.data.batch_size * _BATCHES_A_JOB
-            size = max(size, -(-len(request.images) // len(self._hosts))) if self._stack else size
+            if self._takes_cohorts:
+                size = max(size, -(-len(request.images) // len(self._hosts)))
             for start in range(0, len(request.images), size):
                 jobs.append(request._replace(images=request.images[start : start + size]))
                 places.append(result[:, start : start + size])

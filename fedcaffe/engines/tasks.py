@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Sequence
+from typing import Any, Callable, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
 from fedcaffe.attacks.base import Hook
+from fedcaffe.matrix import Matrix
 from fedcaffe.nets.solver import Rule
 from layers.draws import keyed_random
 from layers.poison import PoisonSettings
@@ -46,6 +47,14 @@ class Task:
     """Whether to return the sum of the raw gradients."""
     start: np.ndarray | None = None
     """Weights to start from, in place of the global model."""
+    epoch_batches: int | None = None
+    """The batches in an epoch, if no step may reach into the next one."""
+
+    def passes(self, iter_size: int) -> list[int]:
+        """How many batches each step averages."""
+        batches = self.epoch_batches or iter_size
+        epoch = [min(iter_size, left) for left in range(batches, 0, -iter_size)]
+        return [epoch[step % len(epoch)] for step in range(self.steps)]
 
     def seed(self, run_seed: int) -> int:
         return int(keyed_random(run_seed, "engine", self.round, self.participant).randint(2**31))
@@ -54,20 +63,24 @@ class Task:
 class Trained(NamedTuple):
     """A row for each task."""
 
-    updates: np.ndarray
-    gradients: np.ndarray | None
+    updates: Matrix
+    gradients: Matrix | None
     traces: list[np.ndarray]
     """(loss, correct, images) for the last batch of each step."""
 
     @classmethod
-    def joined(cls, parts: Sequence[Trained], order: Sequence[int]) -> Trained:
+    def joined(
+        cls, parts: Sequence[Trained], order: Sequence[int], stack: Callable[..., Any] = np.stack
+    ) -> Trained:
         """The parts' rows, which are those of tasks `order`, back in task order."""
+        if len(parts) == 1 and list(order) == sorted(order):
+            return parts[0]
         rows = [(part, row) for part in parts for row in range(len(part.traces))]
         rows = [rows[index] for index in np.argsort(order)]
         gradients = [part.gradients[row] for part, row in rows if part.gradients is not None]
         return cls(
-            np.stack([part.updates[row] for part, row in rows]),
-            np.stack(gradients) if gradients else None,
+            stack([part.updates[row] for part, row in rows]),
+            stack(gradients) if gradients else None,
             [part.traces[row] for part, row in rows],
         )
 

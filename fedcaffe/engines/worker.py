@@ -56,7 +56,8 @@ class Worker:
         self._opened.close()
         self._opened.enter_context(modules_from(folders))
 
-    def open(self, model: Model, gpu: int | None, stack: bool) -> None:
+    def open(self, model: Model, gpu: int | None, stack: bool, sharers: int) -> None:
+        """`sharers` is how many processes divide that GPU's memory."""
         self._model = model
         self._user_layers = model.train.user_layers() + model.test.user_layers()
         for node in self._user_layers:
@@ -66,11 +67,17 @@ class Worker:
             self._backend = backend.CaffeBackend(self._caffe, model, gpu)
         else:
             backend = import_module("fedcaffe.engines.pytorch.backend")
-            self._backend = backend.TorchBackend(model, self._devices.select(gpu), stack)
+            device = self._opened.enter_context(self._devices.selected(gpu, sharers))
+            self._backend = backend.TorchBackend(model, device, stack)
         self._opened.callback(self._backend.close)
 
     def load(self, weights: np.ndarray) -> None:
         self._backend.load(weights)
+
+    def train_on_device(self, tasks: Sequence[Task]) -> Trained:
+        """The torch engine's `train`, whose matrices may stay tensors."""
+        backend: Any = self._backend
+        return self.train(tasks) if self._user_layers else backend.train_on_device(tasks)
 
     def train(self, tasks: Sequence[Task]) -> Trained:
         if not self._user_layers:

@@ -20,7 +20,6 @@ def set_mode_gpu() -> None:
 def set_device(gpu: int) -> None:
     if not 0 <= gpu < devices.gpu_count():
         raise InputError(f"there is no GPU {gpu}: PyTorch finds {devices.gpu_count()}")
-    devices.select(gpu)
     _choice["gpu"] = gpu
 
 

@@ -6,6 +6,7 @@ import logging
 import math
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Callable, Optional, Protocol, Sequence
 
@@ -35,7 +36,8 @@ class Executor(Protocol):
 
 
 class Runner:
-    def __init__(self) -> None:
+    def __init__(self, gpu_sharers: int = 1) -> None:
+        self._gpu_sharers = gpu_sharers
         # Warnings from runs side by side would mingle. Each run's folder and the report have them.
         logging.getLogger("fedcaffe").addHandler(logging.NullHandler())
 
@@ -48,7 +50,8 @@ class Runner:
         seconds: float = math.inf,
     ) -> bool:
         """Advance the job for about that long, and say whether it is done."""
-        with Engine(engine_name, gpus, workers=1) as engine, ExitStack() as stack:
+        engine = Engine(engine_name, gpus, workers=1, sharers=self._gpu_sharers)
+        with engine, ExitStack() as stack:
             studies = [prepare(stored_definition(folder, data), engine) for folder in job.folders]
             opened = [open_run(*pair, resume=True) for pair in zip(studies, job.folders)]
             writers = [stack.enter_context(each) for each in opened]
@@ -81,11 +84,12 @@ class LocalExecutor:
 
     def __init__(self, engine: str, gpus: Sequence[int], count: int) -> None:
         self._engine = engine
+        self._new_runner = partial(Runner, math.ceil(count / len(gpus)) if gpus else 1)
         self._slots = [_Slot([gpus[i % len(gpus)]] if gpus else gpus) for i in range(count)]
 
     def run(self, jobs: Sequence[Job], ended: Ended) -> None:
         def work(slot: _Slot, job: Job) -> None:
-            slot.child = slot.child or Child(Runner)
+            slot.child = slot.child or Child(self._new_runner)
             try:
                 slot.child.call("work", job, self._engine, slot.gpus)
             except (InputError, RunError) as error:

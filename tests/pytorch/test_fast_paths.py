@@ -168,21 +168,6 @@ class Stack(Case):
         logits = evaluator.logits(Request(np.arange(9), (None, -1, 0), study.model.poison), 4)
         self.assertEqual((logits.device, logits.shape), (meta, (3, 9, 4)))
 
-    def test_it_shrinks_when_memory_is_short(self):
-        self.project(body=NORMED_BODY)
-        study, _ = self.study()
-        run = Trainer.run
-
-        def small_device(trainer, tasks, weights):
-            if len(tasks) > 2:
-                raise torch.OutOfMemoryError
-            return run(trainer, tasks, weights)
-
-        with mock.patch.object(Trainer, "run", small_device):
-            backend, shrunk = self.trained(study, True)
-        self.assertLessEqual(backend.stack_size, 2)
-        self.assert_close(shrunk.updates, self.trained(study, False)[1].updates)
-
     def test_a_users_layer_falls_back_to_the_host(self):
         self.project(body=before_the_classifier(user_layer("Gain", "pool", "mine", "2")))
         study, _ = self.study()

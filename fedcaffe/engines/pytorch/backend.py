@@ -1,80 +1,104 @@
-"""The torch engine as a worker sees it: sizes stacks and batches to the device's memory."""
+"""The torch engine as a worker sees it: picks how to train, and fits it to the device's memory."""
 
 from __future__ import annotations
 
-from functools import cached_property
-from typing import Sequence
+from typing import Any, Sequence
 
 import numpy as np
 import torch
 
-from fedcaffe.engines.pytorch import devices
+from fedcaffe.engines.pytorch import devices, matrices
 from fedcaffe.engines.pytorch.evaluation import Evaluator
+from fedcaffe.engines.pytorch.lanes import Lanes
+from fedcaffe.engines.pytorch.learners import Finished
 from fedcaffe.engines.pytorch.training import Trainer
 from fedcaffe.engines.tasks import Request, Task, Trained
 from fedcaffe.model import Model
 from fedcaffe.processes import RunError
 
 _LARGEST_STACK = 128
-_STACKED_EVALUATION_BYTES = 2**32
+_MOST_LANES = 16
+_WIDE_EVALUATION_BYTES = 2**32
 
 
 class TorchBackend:
     def __init__(self, model: Model, device: torch.device, stack: bool) -> None:
         self._model, self._device = model, device
-        self._trainer = Trainer(model, device)
-        self.stack_size = _LARGEST_STACK if stack and self._trainer.can_stack() else 1
+        on_gpu = device.type == "cuda"
+        lanes = Lanes(model, device, _MOST_LANES) if on_gpu and not stack else None
+        self._trainer: Any = lanes
+        self.stack_size = 1
+        if not (lanes and lanes.can_run):
+            self._trainer = trainer = Trainer(model, device, stack)
+            self.stack_size = _LARGEST_STACK if trainer.can_stack else 1
+        self._evaluator = Evaluator(model, device)
         self.batch_size = model.test.data.batch_size
-        if stack and self._evaluator.batches_are_free():
-            self.batch_size *= max(_STACKED_EVALUATION_BYTES // model.test.activation_bytes(), 1)
-
-    @cached_property
-    def _evaluator(self) -> Evaluator:
-        return Evaluator(self._model, self._device)
+        if (stack or on_gpu) and self._evaluator.batches_are_free():
+            self.batch_size *= max(_WIDE_EVALUATION_BYTES // model.test.activation_bytes(), 1)
 
     def load(self, weights: np.ndarray) -> None:
         self._weights = torch.tensor(weights, device=self._device)
         self._evaluator_is_current = False
 
     def train(self, tasks: Sequence[Task]) -> Trained:
+        trained = self.train_on_device(tasks)
+        gradients = None if trained.gradients is None else matrices.on_host(trained.gradients)
+        return Trained(matrices.on_host(trained.updates), gradients, trained.traces)
+
+    def train_on_device(self, tasks: Sequence[Task]) -> Trained:
+        """As `train`, with the matrices left as tensors."""
+        with devices.arithmetic(self._device, self._model.precision):
+            if isinstance(self._trainer, Lanes):
+                return _trained(tasks, self._in_lanes(tasks))
+            return self._in_stacks(tasks)
+
+    def _in_lanes(self, tasks: Sequence[Task]) -> Finished:
+        while True:
+            try:
+                finished: Finished = self._trainer.run(tasks, self._weights)
+                return finished
+            except RuntimeError as error:
+                count = min(self._trainer.count, len(tasks))
+                self._trainer.resize(_halved(count, "one participant's batch", error))
+
+    def _in_stacks(self, tasks: Sequence[Task]) -> Trained:
         order = sorted(range(len(tasks)), key=lambda index: -tasks[index].steps)
         waiting, parts = [tasks[index] for index in order], []
         while waiting:
             stack = waiting[: self.stack_size]
             try:
-                parts.append(self._train(stack))
+                parts.append(_trained(stack, self._trainer.run(stack, self._weights)))
                 del waiting[: len(stack)]
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
                 self.stack_size = _halved(len(stack), "one participant's batch", error)
-        return Trained.joined(parts, order)
-
-    def _train(self, tasks: Sequence[Task]) -> Trained:
-        with devices.arithmetic(self._device, self._model.precision):
-            updates, gradients, traces = self._trainer.run(tasks, self._weights)
-        by_task = traces.transpose(0, 1).cpu().double().numpy()
-        return Trained(
-            updates.cpu().numpy(),
-            None if gradients is None else gradients.cpu().numpy(),
-            [trace[: task.steps] for trace, task in zip(by_task, tasks)],
-        )
+        return Trained.joined(parts, order, torch.stack)
 
     def logits(self, request: Request) -> np.ndarray:
         if not self._evaluator_is_current:
-            self._evaluator.load(self._weights.clone())
+            self._evaluator.load(self._weights)
             self._evaluator_is_current = True
         while True:
             try:
                 with devices.arithmetic(self._device, self._model.precision):
                     return self._evaluator.logits(request, self.batch_size).cpu().numpy()
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
                 size = min(self.batch_size, len(request.images))
                 self.batch_size = _halved(size, "one test image", error)
 
     def close(self) -> None:
-        """PyTorch frees what it holds by itself."""
+        if isinstance(self._trainer, Lanes):
+            self._trainer.resize(self._trainer.count)
 
 
-def _halved(size: int, least: str, error: Exception) -> int:
+def _trained(tasks: Sequence[Task], finished: Finished) -> Trained:
+    by_task = finished.traces.cpu().double().numpy()
+    traces = [trace[: task.steps] for trace, task in zip(by_task, tasks)]
+    return Trained(finished.updates, finished.gradients, traces)
+
+
+def _halved(size: int, least: str, error: RuntimeError) -> int:
+    if not devices.is_out_of_memory(error):
+        raise error
     if size == 1:
         raise RunError(f"the device's memory cannot hold {least}") from error
     return size // 2

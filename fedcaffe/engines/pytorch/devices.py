@@ -2,24 +2,58 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import Iterator
+import re
+from contextlib import ExitStack, contextmanager
+from typing import Any, Iterator
 
+import numpy as np
 import torch
+from torch import Tensor
 
 GPU_MEMORY_SHARE = 0.9
+
+# When no kernel's workspace fits, PyTorch says that cuDNN found no engine.
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|ALLOC_FAILED|ALLOCATION_FAILED|unable to find (an engine|a valid cuDNN)", re.I
+)
 
 
 def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def select(gpu: int | None) -> torch.device:
+@contextmanager
+def selected(gpu: int | None, sharers: int = 1) -> Iterator[torch.device]:
+    """The device, with this process held to its part of the memory that `sharers` may take."""
     if gpu is None:
-        return torch.device("cpu")
-    torch.cuda.set_device(gpu)
-    torch.cuda.set_per_process_memory_fraction(GPU_MEMORY_SHARE, gpu)
-    return torch.device("cuda", gpu)
+        yield torch.device("cpu")
+        return
+    with torch.cuda.device(gpu):
+        before = torch.cuda.get_per_process_memory_fraction(gpu)
+        torch.cuda.set_per_process_memory_fraction(min(before, GPU_MEMORY_SHARE / sharers), gpu)
+        try:
+            yield torch.device("cuda", gpu)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before, gpu)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def is_planar(device: torch.device, precision: str) -> bool:
+    """Whether images keep Caffe's order. Channels-last is faster but for cuDNN's float32."""
+    return device.type == "cuda" and precision == "float32"
+
+
+def pinned(values: np.ndarray, device: torch.device) -> Tensor:
+    """On the host, where the device can fetch it without anything waiting."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(values: np.ndarray, device: torch.device) -> Tensor:
+    return pinned(values, device).to(device, non_blocking=True)
 
 
 @contextmanager
@@ -35,16 +69,20 @@ def one_thread() -> Iterator[None]:
 @contextmanager
 def arithmetic(device: torch.device, precision: str) -> Iterator[None]:
     """cuDNN rounds convolutions to TF32 unless told not to, and then no longer matches Caffe."""
-    if device.type != "cuda":
+    with ExitStack() as restore:
+        if device.type == "cuda":
+            # The `allow_tf32` switches are left alone: PyTorch refuses to read them after these.
+            rounding = "ieee" if precision == "float32" else "tf32"
+            cudnn: Any = torch.backends.cudnn
+            for owner, name, value in (
+                (torch.backends.cuda.matmul, "fp32_precision", rounding),
+                (cudnn.conv, "fp32_precision", rounding),
+                (cudnn, "deterministic", True),
+                (cudnn, "benchmark", False),
+            ):
+                restore.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
         yield
-        return
-    reduced, matmul = precision != "float32", torch.backends.cuda.matmul
-    before, matmul.allow_tf32 = matmul.allow_tf32, reduced
-    try:
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=reduced):
-            yield
-    finally:
-        matmul.allow_tf32 = before
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedcaffe.engines.pytorch import devices, regions
 from fedcaffe.engines.pytorch.feeding import DeviceData, draw_on_host
+from fedcaffe.engines.pytorch.packing import Aligned, Packing
 from fedcaffe.engines.pytorch.program import Program
 from fedcaffe.engines.pytorch.regions import Box, Patch
 from fedcaffe.engines.pytorch.rewrite import evaluation_params
@@ -26,7 +27,10 @@ _Stamp = Optional[tuple[Optional[Box], Tensor, Tensor]]
 class Evaluator:
     def __init__(self, model: Model, device: torch.device) -> None:
         self._model, self._device, self._side = model, device, model.test
-        self._program = Program(model.test, [model.test.logits], device, TEST)
+        planar = devices.is_planar(device, model.precision)
+        self._program = Program(model.test, [model.test.logits], device, TEST, planar)
+        on_cpu = device.type == "cpu"
+        self._packing = Packing(model.layout) if on_cpu else Aligned(model.layout, device)
         self._data = DeviceData(model.test.data, False, device)
         self._poisoner: Poisoner | None = None
         self._stamps: dict[int, _Stamp] = {}
@@ -37,7 +41,8 @@ class Evaluator:
         return self._side.rowwise and stored and not self._program.hosts
 
     def load(self, weights: Tensor) -> None:
-        views = {key: entry.of(weights) for key, entry in self._model.layout.entries.items()}
+        # A copy, since BatchNorm on the batch's statistics moves the stored ones.
+        views = self._packing.views(self._packing.pack(weights.clone()))
         self._params = evaluation_params(self._program.graph, views)
 
     @torch.no_grad()

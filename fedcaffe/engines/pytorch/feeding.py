@@ -20,7 +20,7 @@ class DeviceData:
     def batch(self, indices: Tensor, flips: Tensor | None = None) -> tuple[Tensor, Tensor]:
         images = self._images.index_select(0, indices.reshape(-1)).unflatten(0, indices.shape)
         if flips is not None and self.source.settings.flip:
-            images = torch.where(flips[..., None, None, None], images.flip(-1), images)
+            images = torch.where(flips[..., None, None, None].bool(), images.flip(-1), images)
         return images / 255, self._labels[indices]
 
 

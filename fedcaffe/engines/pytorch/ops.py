@@ -21,7 +21,7 @@ Tensors = Sequence[Tensor]
 Rows = Optional[Tensor]
 Op = Callable[[Attrs, Tensors, Tensors, Rows], Union[Tensor, Tensors]]
 
-LOWEST = -float(np.finfo(np.float32).max)
+_ONEDNN_BLOCK = 16
 _LOSS_CAP = -math.log(np.finfo(np.float32).tiny)
 
 
@@ -32,6 +32,10 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
+def lowest(x: Tensor) -> float:
+    return torch.finfo(x.dtype).min
+
+
 def _along(values: Tensor, axis: int, like: Tensor) -> Tensor:
     """`values` shaped to broadcast against `like`, starting at `axis`."""
     return values.reshape([1] * axis + list(values.shape) + [1] * (like.ndim - axis - values.ndim))
@@ -39,10 +43,20 @@ def _along(values: Tensor, axis: int, like: Tensor) -> Tensor:
 
 def convolution(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensors:
     bias = p[1] if len(p) > 1 else None
-    images = map(channels_last, x) if rows is None else x
-    return [
-        F.conv2d(i, p[0], bias, a["stride"], a["pad"], a["dilation"], a["group"]) for i in images
-    ]
+    if _corrupts_onednn(a, x[0], p[0]):
+        # Taking every stride-th pixel first is the same sum, and needs no strided kernel.
+        x = [_padded(image, a["pad"], a["pad"], 0) for image in x]
+        x = [image[..., :: a["stride"][0], :: a["stride"][1]] for image in x]
+        a = {**a, "stride": 1, "pad": 0}
+    images = x if rows is not None or a.get("planar") else map(channels_last, x)
+    geometry = a["stride"], a["pad"], a["dilation"], a["group"]
+    return [F.conv2d(image, p[0], bias, *geometry) for image in images]
+
+
+def _corrupts_onednn(a: Attrs, image: Tensor, kernels: Tensor) -> bool:
+    """Its weight gradient of a narrow, strided 1x1 convolution overruns a buffer (issue 6035)."""
+    is_strided_1x1 = kernels.shape[2:] == (1, 1) and max(a["stride"]) > 1
+    return image.device.type == "cpu" and is_strided_1x1 and kernels.shape[1] < _ONEDNN_BLOCK
 
 
 def deconvolution(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensors:
@@ -55,11 +69,11 @@ def pooling(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
     image, kernel, stride, pad, after = x[0], a["extent"], a["stride"], a["pad"], a["pad_after"]
     is_max = a["method"] == "MAX"
     if is_max and rows is None and not image.requires_grad:
-        return _max_of_slices(_padded(image, pad, after, LOWEST), kernel, stride)
+        return _max_of_slices(_padded(image, pad, after, lowest(image)), kernel, stride)
     if all(last <= first <= k // 2 for k, first, last in zip(kernel, pad, after)):
         return (F.max_pool2d if is_max else F.avg_pool2d)(image, kernel, stride, pad)
     if is_max:
-        return F.max_pool2d(_padded(image, pad, after, LOWEST), kernel, stride)
+        return F.max_pool2d(_padded(image, pad, after, lowest(image)), kernel, stride)
     sums = F.avg_pool2d(_padded(image, pad, after, 0), kernel, stride, divisor_override=1)
     # Caffe's divisor counts the padding, and not what a window reaches beyond it.
     heights, widths = (
@@ -139,6 +153,11 @@ def relu(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
     if a["negative_slope"]:
         return F.leaky_relu(x[0], a["negative_slope"])
     return F.relu(x[0], inplace=a.get("overwrite", False))
+
+
+def dropout(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
+    """A second bottom is a mask that was drawn beforehand."""
+    return x[0] * x[1].to(x[0].dtype) if len(x) > 1 else F.dropout(x[0], a["ratio"])
 
 
 def _log_base(a: Attrs) -> float:
@@ -231,7 +250,7 @@ OPS: dict[str, Op] = {
     "BatchNorm": batch_norm,
     "Scale": scale,
     "Bias": lambda a, x, p, rows: x[0] + _along([*x, *p][1], a["axis"], x[0]),
-    "Dropout": lambda a, x, p, rows: F.dropout(x[0], a["ratio"]),
+    "Dropout": dropout,
     "PReLU": lambda a, x, p, rows: torch.where(x[0] > 0, x[0], x[0] * _along(p[0], 1, x[0])),
     "ReLU": relu,
     "ELU": lambda a, x, p, rows: F.elu(x[0], a["alpha"]),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import zip_longest
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -61,8 +62,10 @@ class _OnHost(torch.autograd.Function):
 class Program:
     """One phase's graph, rewritten for speed, without the data layer that feeds it."""
 
-    def __init__(self, side: Side, kept: Sequence[str], device: torch.device, phase: int) -> None:
-        self.graph = optimized(side.graph, kept, device, training=not phase)
+    def __init__(
+        self, side: Side, kept: Sequence[str], device: torch.device, phase: int, planar: bool
+    ) -> None:
+        self.graph = optimized(side.graph, kept, device, not phase, planar)
         self.nodes = [node for node in self.graph.nodes if node.name != side.data_layer.name]
         self.poison_name = side.poison_layer.name if side.poison_layer else None
         self._device = device
@@ -82,7 +85,8 @@ class Program:
         self, node: Node, inputs: ops.Tensors, params: Mapping[str, Tensor], rows: ops.Rows = None
     ) -> ops.Tensors:
         if node.propagate_down:
-            inputs = [x if on else x.detach() for x, on in zip(inputs, node.propagate_down)]
+            pairs = zip_longest(inputs, node.propagate_down)
+            inputs = [x if flows else x.detach() for x, flows in pairs]
         blobs = [params[key] for key in node.params]
         if node.name in self.hosts:
             return _OnHost.apply(self.hosts[node.name], self._device, *inputs, *blobs)

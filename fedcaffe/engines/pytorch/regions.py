@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fedcaffe.engines.pytorch.ops import LOWEST, Tensors
+from fedcaffe.engines.pytorch.ops import Tensors, lowest
 from fedcaffe.nets.graph import Node
 from fedcaffe.nets.table import LAYER_TYPES
 
@@ -71,7 +71,9 @@ def _region(clean: Tensor, patch: Patch | None, box: Box, fill: float = 0) -> Te
     elif patch.box is None or inside.within(patch.box) == inside:
         values = inside.cut(patch.values, patch.box)
     else:
-        values = inside.cut(clean).clone(memory_format=torch.channels_last)
+        is_planar = clean.is_cuda and clean.is_contiguous()
+        order = torch.contiguous_format if is_planar else torch.channels_last
+        values = inside.cut(clean).clone(memory_format=order)
         common = inside.within(patch.box)
         common.cut(values, inside).copy_(common.cut(patch.values, patch.box))
     if inside == box:
@@ -135,7 +137,7 @@ def propagate(
             if not made.area:
                 return [None]
             if made.area <= LARGEST_SHARE * Box.whole(outputs[0]).area:
-                fill = LOWEST if node.attrs.get("method") == "MAX" else 0
+                fill = lowest(clean[0]) if node.attrs.get("method") == "MAX" else 0
                 unpadded = replace(node, attrs={**node.attrs, "pad": (0, 0), "pad_after": (0, 0)})
                 return [
                     Patch(apply(unpadded, [_region(clean[0], changed[0], read, fill)])[0], made)

@@ -76,20 +76,24 @@ def _fold(first: Node, second: Node) -> list[Node] | None:
     return [replace(first, outputs=second.outputs, attrs=attrs, params=params)]
 
 
-def optimized(graph: Graph, kept: Sequence[str], device: torch.device, training: bool) -> Graph:
+def optimized(
+    graph: Graph, kept: Sequence[str], device: torch.device, training: bool, planar: bool
+) -> Graph:
     """The graph that computes the `kept` values."""
     needed = graph.leading_to(kept).nodes
     # Caffe runs every layer, so a BatchNorm off the path still moves its statistics.
     side_effects = [n.outputs[0] for n in graph.nodes if n.type == "BatchNorm" and n not in needed]
     kept = [*kept, *side_effects] if training else kept
     graph = _rewrite_pairs(graph.leading_to(kept), kept, _fuse_scale)
-    graph = replace(graph, nodes=tuple(_lowered(node, device) for node in graph.nodes))
+    graph = replace(graph, nodes=tuple(_lowered(node, device, planar) for node in graph.nodes))
     for rewrite in [*([] if training else [_fold]), _pool_first, _overwrite]:
         graph = _rewrite_pairs(graph, kept, rewrite)
     return graph
 
 
-def _lowered(node: Node, device: torch.device) -> Node:
+def _lowered(node: Node, device: torch.device, planar: bool) -> Node:
+    if node.type == "Convolution":
+        return replace(node, attrs={**node.attrs, "planar": planar})
     if node.type == "BatchNorm":  # The weight vector has no count: it holds plain averages.
         return replace(node, params=node.params[:2] + node.params[3:])
     if node.type == "DummyData":
@@ -110,5 +114,6 @@ def evaluation_params(graph: Graph, params: Mapping[str, Tensor]) -> dict[str, T
             factor = gain * torch.rsqrt(variance + eps)
             ready[node.params[0]] = weights * factor[:, None, None, None]
             ready[node.params[1]] = (bias - mean) * factor + shift
-        ready[node.params[0]] = ready[node.params[0]].contiguous(memory_format=torch.channels_last)
+        order = torch.contiguous_format if node.attrs["planar"] else torch.channels_last
+        ready[node.params[0]] = ready[node.params[0]].contiguous(memory_format=order)
     return ready

@@ -1,0 +1,71 @@
+"""Where each blob lies in a weight vector while it is on the device.
+
+cuDNN and cuBLAS want aligned addresses, and their reduced-precision kernels want channels last.
+Packing moves the values once a task, in place of once a step.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcaffe.weights import Layout
+
+ALIGNMENT = 64
+"""In values: the 256 bytes of a fresh allocation."""
+
+_CHANNELS_LAST, _BACK = (0, 2, 3, 1), (0, 3, 1, 2)
+
+
+class Packing:
+    """The weight vector as it is."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.parameters, self.size = layout, layout.parameters, layout.size
+
+    def pack(self, values: Tensor) -> Tensor:
+        """Takes whole vectors or their parameters, alone or as rows. It may return its argument."""
+        return values
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        return packed
+
+    def view(self, key: str, packed: Tensor) -> Tensor:
+        return self.layout.entries[key].of(packed)
+
+    def views(self, packed: Tensor) -> dict[str, Tensor]:
+        return {key: self.view(key, packed) for key in self.layout.entries}
+
+
+class Aligned(Packing):
+    """Each blob starts on a boundary, with zeros between."""
+
+    def __init__(self, layout: Layout, device: torch.device, channels_last: bool = False) -> None:
+        self.layout, self.size = layout, 0
+        self._channels_last = channels_last
+        self._spans = {}
+        for key, entry in layout.entries.items():
+            count = entry.span.stop - entry.span.start
+            self._spans[key] = slice(self.size, self.size + count)
+            self.size += -(-count // ALIGNMENT) * ALIGNMENT
+            if entry.role == "parameter":
+                self.parameters = self.size
+        places = self.views(torch.arange(self.size)).values()
+        self._places = torch.as_tensor(np.concatenate([p.flatten() for p in places])).to(device)
+
+    def pack(self, values: Tensor) -> Tensor:
+        count = values.shape[-1]
+        size = self.size if count == self.layout.size else self.parameters
+        packed = values.new_zeros((*values.shape[:-1], size))
+        return packed.index_copy_(-1, self._places[:count], values)
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        count = self.layout.size if packed.shape[-1] == self.size else self.layout.parameters
+        return packed.index_select(-1, self._places[:count])
+
+    def view(self, key: str, packed: Tensor) -> Tensor:
+        shape, values = self.layout.entries[key].shape, packed[..., self._spans[key]]
+        if self._channels_last and len(shape) == 4 and packed.ndim == 1:
+            return values.view([shape[axis] for axis in _CHANNELS_LAST]).permute(_BACK)
+        return values.view((*packed.shape[:-1], *shape))

@@ -1,0 +1,43 @@
+"""All that one task will need, worked out on the host before its first step."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from fedcaffe.engines.tasks import RATE_DROP, Task
+from fedcaffe.nets.solver import Rule
+from layers.batches import Source
+
+
+class Script(NamedTuple):
+    """A row for each pass. A short batch is padded with its own images."""
+
+    indices: np.ndarray
+    flips: np.ndarray
+    counts: np.ndarray
+    """How many images of each batch are real."""
+    passes: list[int]
+    """For each step."""
+    rates: list[float]
+
+
+def script_for(task: Task, source: Source, rule: Rule, size: int) -> Script:
+    passes = task.passes(rule.iter_size)
+    shape = (sum(passes), size)
+    indices, flips = np.zeros(shape, np.int64), np.zeros(shape, bool)
+    counts = np.zeros(len(indices), np.int64)
+    batches = source.batches(task.participant, task.round)
+    for row, batch in enumerate(itertools.islice(batches, len(indices))):
+        counts[row] = count = len(batch.indices)
+        padded = slice(None) if count == size else np.arange(size) % count
+        indices[row], flips[row] = batch.indices[padded], batch.flips[padded]
+    return Script(indices, flips, counts, passes, _rates(task, rule))
+
+
+def _rates(task: Task, rule: Rule) -> list[float]:
+    if task.schedule is None:
+        return rule.rates(task.steps)
+    return [task.schedule.rate * RATE_DROP ** task.schedule.stage(s) for s in range(task.steps)]
