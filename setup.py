@@ -28,6 +28,7 @@ setup(
         "filelock>=3.12",
         "h5py>=3.7",
         "Jinja2>=3.1",
+        "joblib>=1.3",
         "matplotlib>=3.7",
         "numpy>=1.23",
         "Pillow>=9.2",
@@ -36,13 +37,16 @@ setup(
         "psutil>=5.9",
         "pydantic>=2.10",
         "PyYAML>=6",
+        "requests>=2.19",
+        "safetensors>=0.4",
         "scikit-learn>=1.3",
         "scipy>=1.10",
+        "six>=1.15",  # Pycaffe needs it, so Python layers take it for granted.
         "tabulate>=0.9",
         "threadpoolctl>=3.1",
         "tqdm>=4.60",
         # Not on older Pythons, so that installing leaves a Caffe environment alone.
         "torch>=2.9; python_version >= '3.10'",
     ],
-    extras_require={"ray": ["ray>=2.10"], "test": ["hypothesis", "pytest", "pytest-xdist"]},
+    extras_require={"ray": ["ray[client]>=2.10"], "test": ["hypothesis", "pytest", "pytest-xdist"]},
 )

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt, SerializeAsAny, field_validator
 from layers import datasets
 from layers.draws import MAX_SEED, keyed_random
 from layers.partition import PARTITIONS, Dirichlet, Equal, Partition
-from layers.plugins import calling, choose
+from layers.plugins import Call, calling, choose, is_built_in
 from layers.settings import InputError, Settings, suggest
 
 ROOT_SET = -1
@@ -70,7 +70,8 @@ class Source:
 
     def __init__(self, settings: DataSettings, training: bool) -> None:
         self.settings = settings
-        self.dataset = datasets.load(settings.dataset, settings.root, settings.resize)
+        place = settings.dataset, settings.root, settings.resize
+        self.dataset = datasets.load(*place, settings.format1)
         self.training = training
         split = settings.split or ("train" if training else "test")
         self.images, self.labels = self.dataset.split(split)
@@ -96,6 +97,10 @@ class Source:
             return root_set, [rest[share] for share in self._split(self.labels[rest])]
         # Any other partition may know its images by their place, so it is shown them all.
         shares = self._split(self.labels.copy())
+        if not is_built_in(settings.partition):
+            same = all(map(np.array_equal, shares, self._split(self.labels.copy())))
+            rule = "must deal the same every time, as each worker calls it; draw from its `seed`"
+            Call(settings.partition, "split").require(same, rule)
         is_dealt = np.isin(order, np.concatenate(shares))
         undealt_first = order[np.argsort(is_dealt, kind="stable")]
         root_set = np.sort(undealt_first[: settings.holdout])
@@ -108,7 +113,7 @@ class Source:
             found = partition.split(labels, count, self.settings.alpha, self._seed)
             rule = f"must return {count} arrays of indices from 0 to {len(labels) - 1}"
             call.require(isinstance(found, Iterable), rule)
-            shares = [np.asarray(share) for share in found]
+            shares = [np.asarray(s, np.int64 if self.settings.format1 else None) for s in found]
         call.require(len(shares) == count, f"{rule}, not {len(shares)} arrays")
         call.require(all(_are_indices(share, len(labels)) for share in shares), rule)
         return [share.astype(np.int64) for share in shares]

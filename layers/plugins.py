@@ -10,6 +10,8 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping
 
+import numpy as np
+
 from layers.settings import InputError, Settings, suggest
 
 _folders: list[str] = []
@@ -20,6 +22,10 @@ class Choice(Settings):
     """Settings that carry behaviour. Fields declared on a subclass are its options."""
 
     name: str = ""
+
+
+def is_built_in(choice: Choice) -> bool:
+    return type(choice).__module__.partition(".")[0] in ("fedcaffe", "layers")
 
 
 class PluginError(InputError, TypeError):
@@ -36,6 +42,18 @@ class Call:
     def require(self, condition: Any, rule: str) -> None:
         if not condition:
             raise PluginError(f"{self.name} {rule}")
+
+    def numbers(self, returned: Any, what: str, *shapes: tuple[int, ...]) -> np.ndarray:
+        """`returned` as an array, if it is real numbers in one of the shapes."""
+        try:
+            values = np.asarray(returned)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise PluginError(f"{self.name} must return {what} as an array ({error})") from error
+        found = "None" if returned is None else f"values of type {values.dtype}"
+        self.require(values.dtype.kind in "iuf", f"must return {what} as numbers, not {found}")
+        if shapes and values.shape not in shapes:
+            self.require(False, f"must return {what} of shape {shapes[0]}, not {values.shape}")
+        return values
 
 
 @contextmanager
@@ -78,14 +96,20 @@ def choose(given: Any, base: type[Choice], built_in: Mapping[str, type[Choice]])
         raise ValueError(f"{name} must subclass {base.__name__}")
     if found.__abstractmethods__:
         raise ValueError(f"{name} must define {', '.join(sorted(found.__abstractmethods__))}")
-    return found.model_validate(options)
+    try:
+        return found.model_validate(options)
+    except (TypeError, SystemExit) as error:
+        problem = (
+            f"making {name} raised {error!r}; declare its settings as fields, without __init__"
+        )
+        raise ValueError(problem) from error
 
 
 def load_class(module_name: str, class_name: str) -> Any:
     _forget_namesake(module_name.partition(".")[0])
     try:
         module = importlib.import_module(module_name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == module_name:
             nearby = [file.stem for folder in _folders for file in Path(folder).glob("*.py")]
             hint = suggest(module_name, ["layers", *nearby])

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from typing import List, NamedTuple, Optional, Tuple
+from typing import ClassVar, List, NamedTuple, Optional, Tuple
 
 import numpy as np
 from PIL import Image
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from layers.datasets.folders import read_image
+from layers.datasets.images import read_unchecked, read_with_opacity
 from layers.draws import keyed_random
 from layers.plugins import Choice
 from layers.settings import InputError
@@ -24,9 +24,8 @@ ImageShape = Tuple[int, ...]
 
 
 class Trigger(Choice):
-    @property
-    def part_count(self) -> int:
-        return 1
+    part_count: ClassVar[int] = 1
+    """How many parts attackers can share out. A property will do too."""
 
     @abstractmethod
     def draw(self, images: np.ndarray, part: int) -> np.ndarray:
@@ -50,7 +49,7 @@ class StampTrigger(Trigger):
 
     @abstractmethod
     def stamp(self, shape: ImageShape, part: int) -> Stamp:
-        """The stamp of one part, for images of shape (C, H, W)."""
+        """The stamp of one part, for images of shape (C, H, W). It must never change."""
 
     def draw(self, images: np.ndarray, part: int) -> np.ndarray:
         keep, add = self.stamp(images.shape[1:], part).terms(images.shape[1:])
@@ -86,7 +85,7 @@ class Pixels(StampTrigger):
         return self
 
     @property
-    def part_count(self) -> int:
+    def part_count(self) -> int:  # type: ignore[override]
         return self.split or (len(self.parts) if self.parts else self.blocks)
 
     def pixels(self) -> list[list[Pixel]]:
@@ -115,11 +114,19 @@ class Pixels(StampTrigger):
         return Stamp(opacity, np.ones(1, np.float32))
 
 
-class Patch(StampTrigger):
-    """An opaque image patch (Gu et al., BadNets, 2017)."""
+class FromFile(StampTrigger):
+    _format1: bool = False
+
+    def keep_format1(self) -> None:
+        """Ignore the file's transparency."""
+        self._format1 = True
+
+
+class Patch(FromFile):
+    """An image patch (Gu et al., BadNets, 2017)."""
 
     image: Optional[str] = None
-    """An image file. By default a chequerboard."""
+    """An image file, whose transparent parts show the input. By default a chequerboard."""
     origin: Pixel = (0, 0)
     """Row and column of the patch's corner."""
     size: Tuple[PositiveInt, PositiveInt] = (4, 4)
@@ -132,23 +139,25 @@ class Patch(StampTrigger):
         opacity, pattern = np.zeros(shape[1:], np.float32), np.zeros(shape, np.float32)
         opacity[area] = 1
         if self.image:
-            pattern[area] = _read_pattern(self.image, (shape[0], height, width))
+            size = (shape[0], height, width)
+            opacity[area], pattern[area] = _read_stamp(self.image, size, self._format1)
         else:
             pattern[area] = (np.indices(self.size).sum(axis=0) + 1) % 2
         return Stamp(opacity, pattern)
 
 
-class Blend(StampTrigger):
+class Blend(FromFile):
     """A faint image blended over the whole input (Chen et al., 2017)."""
 
     image: Optional[str] = None
     """An image file. By default fixed uniform noise."""
     opacity: float = Field(default=0.2, gt=0, le=1)
-    """The blended image's share of each pixel."""
+    """The blended image's share of each pixel, times the file's own opacity there."""
 
     def stamp(self, shape: ImageShape, part: int) -> Stamp:
         if self.image:
-            return Stamp(np.array(self.opacity), _read_pattern(self.image, shape))
+            opacity, pattern = _read_stamp(self.image, shape, self._format1)
+            return Stamp(self.opacity * opacity, pattern)
         return Stamp(np.array(self.opacity), keyed_random(0, "blend").random_sample(shape))
 
 
@@ -166,11 +175,16 @@ def _require_inside(row: int, column: int, shape: ImageShape) -> None:
         )
 
 
-def _read_pattern(path: str, shape: ImageShape) -> np.ndarray:
-    pixels = read_image(path, (shape[1], shape[2]))
+def _read_stamp(path: str, shape: ImageShape, format1: bool) -> Stamp:
+    size = shape[1], shape[2]
+    if format1:
+        colours, opacity = read_unchecked(path, size), np.ones(size)
+    else:
+        pixels = read_with_opacity(path, size)
+        colours, opacity = pixels[:3], pixels[3] / 255
     if shape[0] == 1:
-        return np.asarray(Image.fromarray(pixels.transpose(1, 2, 0)).convert("L"))[None] / 255
-    return pixels / 255
+        colours = np.asarray(Image.fromarray(colours.transpose(1, 2, 0)).convert("L"))[None]
+    return Stamp(opacity, colours / 255)
 
 
 TRIGGERS: dict[str, type[Trigger]] = {

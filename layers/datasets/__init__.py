@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
-from layers.datasets import folders, npz
+from layers.datasets import folders, format1_folders, npz
 from layers.datasets.arrays import Dataset, Found
 from layers.datasets.cache import cache_folder, decode_once, is_decoded, open_decoded
-from layers.datasets.download import fetch
-from layers.datasets.known import KNOWN, Known
+from layers.datasets.download import fetch, repair
+from layers.datasets.known import KNOWN, Known, refuse_another_set
+from layers.datasets.other_files import WHAT_IS_READ, kind_of
 from layers.settings import InputError
 
 __all__ = ["NAMES", "Dataset", "load"]
@@ -18,39 +20,56 @@ NAMES = ("auto", "mnist_sample", *KNOWN)
 _SAMPLE = Path(__file__).with_name("mnist_sample.npz")
 
 
-def load(name: str, root: str | None = None, resize: tuple[int, int] | None = None) -> Dataset:
+def load(
+    name: str, root: str | None = None, resize: tuple[int, int] | None = None, format1: bool = False
+) -> Dataset:
+    """`format1` reads as run folders of that format did."""
     path = None if root is None else Path(os.path.expanduser(root))
     if path is not None and is_decoded(path):
         return open_decoded(path.absolute())
-    return decode_once(_find(name, path), resize)
+    found = _find(name, path, format1)
+    try:
+        dataset = decode_once(found, resize)
+    except InputError:
+        if path is not None or name not in KNOWN or not repair(KNOWN[name], cache_folder() / name):
+            raise
+        dataset = decode_once(_find(name, path, format1), resize)
+    if not format1:
+        refuse_another_set(name, dataset, found.place)
+    return dataset
 
 
-def _find(name: str, path: Path | None) -> Found:
+def _find(name: str, path: Path | None, format1: bool) -> Found:
     if name == "mnist_sample":
-        return npz.find_file(_SAMPLE) if path is None else _find("mnist", path)
+        return npz.find_file(_SAMPLE) if path is None else _find("mnist", path, format1)
     if path is not None and path.is_file():
         return npz.find_file(path)
     if name == "auto":
         if path is None:
             raise InputError("the data layer needs a dataset or a root")
-        found = _find_unnamed(path)
-        if found is None:
-            raise InputError(f"{path}: no .npz file and no folders of images there")
-        return found
+        return _find_unnamed(path, format1)
     known = KNOWN[name]
+    if format1 and known.find is folders.find_split:
+        known = replace(known, find=format1_folders.find_split)
     folder = path or cache_folder() / name
     found = _find_known(known, folder)
     has_archive = all((folder / file).is_file() for file in known.downloads)
     is_empty = folder.is_dir() and not folders.visible(folder)
     if found is None and (path is None or has_archive or is_empty):
-        fetch(known, folder)
+        fetch(known, folder, is_cache=path is None)
         found = _find_known(known, folder)
     if found is None:
         raise InputError(
-            f"{folder}: {name} is not there. {known.instructions(folder)}, or name no folder "
-            "to have it downloaded. For images of your own, set the data layer's dataset to auto"
+            f"{folder}: {name} is not there{_what_is_there(folder)}. {known.instructions(folder)}, "
+            "or name no folder to have it downloaded. For images of your own, set the data "
+            "layer's dataset to auto"
         )
     return found
+
+
+def _what_is_there(folder: Path) -> str:
+    other = next(filter(kind_of, folders.visible(folder)), None)
+    return f" ({other.name} is {kind_of(other)})" if other else ""
 
 
 def _find_known(known: Known, folder: Path) -> Found | None:
@@ -65,8 +84,16 @@ def _usual_places(folder: Path, names: tuple[str, ...]) -> list[Path]:
     return [*matches, *deeper]
 
 
-def _find_unnamed(folder: Path) -> Found | None:
+def _find_unnamed(folder: Path, format1: bool) -> Found:
     archives = [file for file in folders.visible(folder) if file.suffix.lower() == ".npz"]
     if len(archives) == 1:
         return npz.find_file(archives[0])
-    return folders.find(folder)
+    found = (format1_folders if format1 else folders).find(folder)
+    if found is None and archives:
+        raise InputError(f"{folder}: has {len(archives)} .npz files; give the one to read")
+    if found is None:
+        raise InputError(
+            f"{folder}: no .npz file and no folders of images there{_what_is_there(folder)}. "
+            + WHAT_IS_READ
+        )
+    return found

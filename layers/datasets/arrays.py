@@ -33,6 +33,8 @@ class Found(NamedTuple):
     place: Path
     files: Sequence[Path]
     decode: Callable[[Size], Arrays]
+    reading: str = ""
+    """Whatever else decides the result, so that the cache tells two readings apart."""
 
 
 @dataclass(frozen=True)

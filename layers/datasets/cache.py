@@ -20,6 +20,10 @@ from layers.settings import InputError
 _CHECKSUM = "decoded.sha256"
 
 
+class _Damaged(InputError):
+    pass
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("FEDCAFFE_CACHE") or pooch.os_cache("fedcaffe")).absolute()
 
@@ -28,15 +32,35 @@ def is_decoded(folder: Path) -> bool:
     return (folder / _CHECKSUM).is_file()
 
 
-@lru_cache(maxsize=16)  # Each mapped array holds a file open, and a sweep asks for thousands.
 def open_decoded(folder: Path) -> Dataset:
+    try:
+        files = [folder / f"{name}.npy" for name in Arrays._fields] + [folder / _CHECKSUM]
+        states = [file.stat() for file in files]
+        return _mapped(folder, tuple((each.st_size, each.st_mtime_ns) for each in states))
+    except (FileNotFoundError, ValueError, EOFError) as error:
+        raise _Damaged(f"{folder}: this decoded copy is damaged; delete it ({error})") from error
+
+
+@lru_cache(maxsize=16)  # Each mapped array holds a file open, and a sweep asks for thousands.
+def _mapped(folder: Path, file_states: object) -> Dataset:
     # Copy-on-write, since PyTorch wants writable arrays. Nothing writes, so pages stay shared.
     arrays = [np.asarray(np.load(folder / f"{name}.npy", mmap_mode="c")) for name in Arrays._fields]
-    return Dataset(Arrays(*arrays), (folder / _CHECKSUM).read_text(), folder)
+    checksum = (folder / _CHECKSUM).read_text()
+    if len(checksum) != 2 * hashlib.sha256().digest_size:
+        raise ValueError("its checksum is cut off")
+    return Dataset(Arrays(*arrays), checksum, folder)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        open_decoded(folder)
+    except _Damaged:
+        return False
+    return True
 
 
 def decode_once(found: Found, resize: Size) -> Dataset:
-    key = hashlib.sha256(repr(resize).encode())
+    key = hashlib.sha256(f"{resize!r}{found.reading!a}".encode())
     for file in found.files:
         status = file.stat()
         key.update(repr((os.path.abspath(file), status.st_size, status.st_mtime_ns)).encode())
@@ -47,13 +71,13 @@ def decode_once(found: Found, resize: Size) -> Dataset:
 
 
 def keep(key: str, make: Callable[[], Arrays]) -> Dataset:
-    """The data set stored under `key`, made first if it is not there."""
+    """The data set stored under `key`, made first if it is not there, or not whole."""
     folder = cache_folder() / "decoded" / key[:32]
-    if not is_decoded(folder):
+    if not _is_whole(folder):
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{folder}.lock"):
-                if not is_decoded(folder):
+                if not _is_whole(folder):
                     _store(make(), folder)
         except OSError as error:
             raise InputError(

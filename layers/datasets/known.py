@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Callable
 
 from layers.datasets import cifar, folders, idx
-from layers.datasets.arrays import Found
+from layers.datasets.arrays import Dataset, Found
+from layers.settings import InputError
 
 
 @dataclass(frozen=True)
@@ -71,3 +73,22 @@ KNOWN = {
         {"tiny-imagenet-200.zip": "90528d7ca1a48142e341f4ef8d21d0de"},
     ),
 }
+
+# The start of the SHA-256 of each split's labels, a byte each: the same however a set is packed.
+_LABELS = {
+    "mnist": ("1feba77c54802fa5", "ddeff807876a9661", "b32a0d75cac32913", "949a3782a9c308bf"),
+    "fashion_mnist": ("657fbd221bfc9f41", "3d0e6c6ea990b53b"),
+}
+
+
+def refuse_another_set(name: str, dataset: Dataset, place: Path) -> None:
+    """MNIST and Fashion-MNIST have files of the same names and shapes."""
+    name = name.replace("mnist_sample", "mnist")
+    for split in ("train", "test") if name in KNOWN else ():
+        checksum = hashlib.sha256(dataset.split(split)[1].astype("u1").data).hexdigest()
+        for other, known in _LABELS.items():
+            if other != name and checksum.startswith(known):
+                raise InputError(
+                    f"{place}: by its checksum, its {split} split is {other}, not {name}; set "
+                    f"dataset: {other}, or give the folder that has {name}"
+                )

@@ -10,6 +10,7 @@ from tokenize import TokenError
 import numpy as np
 
 from layers.datasets.arrays import Arrays, Found, claimed_bytes
+from layers.datasets.other_files import WHAT_IS_READ, kind_of
 from layers.settings import InputError
 
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
@@ -24,9 +25,12 @@ def _decode(path: Path) -> Arrays:
     try:
         with zipfile.ZipFile(path) as archive:
             x_train, y_train, x_test, y_test = (_read(path, archive, key) for key in _KEYS)
-    except InputError:
-        raise
     except _DAMAGE as error:
+        if path.suffix.lower() != ".npz":
+            kind = kind_of(path) or "no .npz file of the four arrays"
+            raise InputError(f"{path}: is {kind}. {WHAT_IS_READ}") from error
+        if isinstance(error, InputError):
+            raise
         raise InputError(f"{path}: truncated, or not a .npz file of arrays ({error})") from error
     return Arrays(
         _images(path, x_train), _labels(path, y_train), _images(path, x_test), _labels(path, y_test)

@@ -1,4 +1,5 @@
 import dataclasses
+import errno
 import functools
 import gzip
 import hashlib
@@ -18,7 +19,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from layers import InputError, datasets
-from layers.datasets import cifar, idx, npz
+from layers.datasets import cifar, download, idx, npz
 from layers.datasets.known import KNOWN
 from tests.support import ROOT, Case, tiny_arrays
 
@@ -81,6 +82,11 @@ class Idx(DataCase):
             write_idx(folder, arrays, suffix)
             self.assert_holds(datasets.load(name, folder[0]), arrays)
         self.assert_refuses("mnist is not there. Put train-images-idx3-ubyte.gz, ", "mnist", "c")
+
+    def test_mnist_is_not_taken_for_fashion_mnist(self):
+        write_idx("d", datasets.load("mnist_sample").arrays._asdict())
+        self.assertEqual(len(datasets.load("mnist", "d").arrays.test_labels), 2000)
+        self.assert_refuses("by its checksum, .* is mnist, not fashion_mnist", "fashion_mnist", "d")
 
     def test_truncated_and_swapped_files(self):
         def swap(one, other):
@@ -245,6 +251,33 @@ class Npz(DataCase):
         np.savez("d.npz", **tiny_arrays(7, 2))
         self.assertNotEqual(datasets.load("auto", "d.npz").checksum, first.checksum)
 
+    def test_a_cut_off_decoded_copy_is_made_again(self):
+        arrays = tiny_arrays(6, 2)
+        np.savez("d.npz", **arrays)
+        for name, length in (
+            ("train_images.npy", 200),
+            ("test_labels.npy", 0),
+            ("decoded.sha256", 9),
+        ):
+            before = datasets.load("auto", "d.npz")
+            os.truncate(before.folder / name, length)
+            self.assert_holds(datasets.load("auto", "d.npz"), arrays)
+            self.assertEqual(datasets.load("auto", "d.npz").checksum, before.checksum)
+
+    def test_another_kind_of_file_is_named_for_what_it_is(self):
+        for name, kind in {
+            "d.csv": "a table",
+            "d.mat": "a MATLAB file",
+            "d.TAR.GZ": "an archive, so unpack it",
+            "d.parquet": "a Parquet table",
+            "d.xyz": "no .npz file",
+        }.items():
+            self.write(f"{name}-folder/{name}", "1,2,3")
+            self.assert_refuses(
+                f"{name}: is {kind}.*reads a .npz", "mnist", f"{name}-folder/{name}"
+            )
+        self.assert_refuses("d.csv is a table", "auto", "d.csv-folder")
+
     def test_the_sample_is_small_and_starts_as_mnist_does(self):
         self.assertLess((ROOT / "layers/datasets/mnist_sample.npz").stat().st_size, 3e6)
         self.assertEqual(
@@ -256,6 +289,7 @@ class Downloads(DataCase):
     def setUp(self):
         super().setUp()
         self.enter(mock.patch.dict(os.environ, FEDCAFFE_CACHE="cache", no_proxy="127.0.0.1"))
+        self.enter(mock.patch.object(download, "_PAUSES", (0, 0, 0)))
         self.arrays = tiny_arrays(10, 2, side=32, channels=3)
         write_cifar("made/cifar-10-batches-py", self.arrays, binary=False)
         archive = Path(shutil.make_archive("served/cifar-10-python", "gztar", "made"))
@@ -288,4 +322,28 @@ class Downloads(DataCase):
         self.publish(self.checksum, silent.getsockname()[1])
         self.assert_refuses("Put cifar-10-python.tar.gz from .* in .*cache/cifar10", "cifar10")
         shutil.copy("served/cifar-10-python.tar.gz", "cache/cifar10")
+        self.assert_holds(datasets.load("cifar10"), self.arrays)
+
+    def test_it_tries_again_and_others_can_read_the_file(self):
+        self.publish(self.checksum, self.server.server_port)
+        self.addCleanup(os.umask, os.umask(0o022))
+        serve, failures = http.server.SimpleHTTPRequestHandler.do_GET, [503, 500]
+
+        def flaky(handler):
+            handler.send_error(failures.pop()) if failures else serve(handler)
+
+        with mock.patch.object(http.server.SimpleHTTPRequestHandler, "do_GET", flaky):
+            self.assert_holds(datasets.load("cifar10"), self.arrays)
+        self.assertEqual(os.stat("cache/cifar10/cifar-10-python.tar.gz").st_mode & 0o777, 0o644)
+
+    def test_a_full_disk_is_no_network_fault(self):
+        self.publish(self.checksum, self.server.server_port)
+        with mock.patch("shutil.move", side_effect=OSError(errno.ENOSPC, "No space left")):
+            self.assert_refuses("cannot store the data set there: .*No space left", "cifar10")
+
+    def test_a_cut_off_file_in_the_cache_is_fetched_again(self):
+        self.publish(self.checksum, self.server.server_port)
+        datasets.load("cifar10")
+        for name in ("cifar-10-python.tar.gz", "cifar-10-batches-py/data_batch_2"):
+            os.truncate(f"cache/cifar10/{name}", 100)
         self.assert_holds(datasets.load("cifar10"), self.arrays)

@@ -67,3 +67,18 @@ class SumLoss(caffe.Layer):
 
     def backward(self, top, propagate_down, bottom):
         bottom[0].diff[...] = top[0].diff[0]
+
+
+class Confusions(caffe.Layer):
+    """Notes each image's label and prediction in a file."""
+
+    def setup(self, bottom, top):
+        pass
+
+    def reshape(self, bottom, top):
+        for index in range(len(top)):
+            top[index].reshape(1)
+
+    def forward(self, bottom, top):
+        with open("confusions", "a") as log:
+            np.savetxt(log, np.column_stack([bottom[1].data, bottom[0].data.argmax(1)]), "%d")
