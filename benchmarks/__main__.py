@@ -15,7 +15,7 @@ from tabulate import tabulate
 from benchmarks import aggregation, work
 from benchmarks.child import measure
 from fedcaffe.engines.engine import Engine
-from fedcaffe.engines.resources import cores
+from fedcaffe.engines.machine import cores
 
 CAFFE_PYTHON = shutil.which(os.environ.get("CAFFE_PYTHON") or ".caffe/bin/python")
 PARTS = ("mnist", "cifar10", "overhead", "population", "aggregation")
@@ -60,8 +60,8 @@ def cpu_contenders() -> dict[str, dict[str, Any]]:
 def gpu_contenders() -> dict[str, dict[str, Any]]:
     ours = {"function": "ours.rounds", "engine": "torch", "workers": 1}
     plain = {"function": "peers.plain_loop"}
-    ways = {
-        "torch engine": ours,
+    ways: dict[str, dict[str, Any]] = {
+        "torch engine, in lanes": {**ours, "stack": False},
         "torch engine, stacked": {**ours, "stack": True},
         "plain loop": plain,
         "plain loop, channels-last": {**plain, "channels_last": True},

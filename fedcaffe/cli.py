@@ -5,13 +5,16 @@ from __future__ import annotations
 import argparse
 import logging
 import sys
+import traceback
 from typing import Any, Callable, Sequence
 
 from fedcaffe import commands
 from fedcaffe.engines.availability import ENGINES
+from fedcaffe.engines.resources import USE_LESS
 from fedcaffe.nets.resnet import STAGES, STYLES
 from fedcaffe.processes import RunError
 from fedcaffe.version import __version__
+from layers.plugins import blame
 from layers.settings import InputError
 
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -95,6 +98,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("\nInterrupted. The same command with --resume continues a run.", file=sys.stderr)
+        return 1
+    except MemoryError as error:
+        print(f"error: out of memory ({error}); {USE_LESS}", file=sys.stderr)
+        return 1
+    except Exception as error:
+        if not blame(error):
+            raise
+        traceback.print_exc()
+        print(f"error: {blame(error)}", file=sys.stderr)
         return 1
     finally:
         log.handlers, log.propagate = [], True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from argparse import Namespace
 from pathlib import Path
 
@@ -12,16 +13,19 @@ from fedcaffe import replay as replaying
 from fedcaffe.definition import load_definition
 from fedcaffe.engines.engine import Engine, parse_gpus
 from fedcaffe.engines.torch_files import save_arrays
+from fedcaffe.formats import INFO
 from fedcaffe.nets import resnet as resnets
 from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.spec import require
 from fedcaffe.overrides import parse_assignments
 from fedcaffe.reference.checkpoints import to_state_dict
 from fedcaffe.runs.files import csv_bytes, default_folder, is_vacant, write_atomically
-from fedcaffe.runs.reader import FINAL, INFO, Run
-from fedcaffe.runs.writer import stored_definition
+from fedcaffe.runs.reader import FINAL, Run
+from fedcaffe.runs.resolved import stored_definition
 from fedcaffe.study import Study, prepare
 from layers.plugins import modules_from
+
+log = logging.getLogger("fedcaffe")
 
 
 def train(options: Namespace) -> None:
@@ -42,7 +46,10 @@ def _study(options: Namespace) -> Study:
 def check(options: Namespace) -> None:
     """Check an experiment without training, and print its shapes and settings."""
     study = _study(options)
-    print(overview.study_summary(study), "", *study.notices(), "All checks passed.", sep="\n")
+    print(overview.study_summary(study), "", *study.notices(), sep="\n")
+    for warning in study.warnings():
+        log.warning(warning)
+    print("All checks passed.")
 
 
 def init(options: Namespace) -> None:
@@ -110,6 +117,8 @@ def replay(options: Namespace) -> None:
 def export(options: Namespace) -> None:
     """Write a run's model as a PyTorch state dict."""
     run, file = Run(options.folder), Path(options.file)
+    is_trained = run.has_all_rounds and (run.path / FINAL).is_file()
+    require(is_trained, f"{run.path}: is unfinished; --resume finishes it")
     require(not file.exists(), f"{file} exists, and is not overwritten")
     require(file.parent.is_dir(), f"{file.parent} is not a folder")
     with Engine(options.engine) as engine:

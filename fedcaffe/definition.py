@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Mapping
 
-from fedcaffe import feed, presets
+from fedcaffe import feed, formats, presets
 from fedcaffe.experiment import Experiment
 from fedcaffe.nets.prototxt import NetFile
 from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
@@ -18,7 +18,10 @@ from layers.plugins import modules_from
 from layers.settings import InputError, suggest, validate
 from layers.yaml_text import read_mapping
 
+EXPERIMENT = "experiment.yaml"
 MAX_EXTENDS = 16
+_EMPTY = "{} is empty, so the run has the defaults: 10 rounds, no attackers and no defence"
+_FORMAT1 = "This run began in format 1, and keeps its rules on momentum, epochs and labels"
 # Both phases must agree on these, so an override of one layer reaches its twin.
 _COMMON_KEYS = ("dataset", "root", "resize", "trigger", "target")
 
@@ -48,17 +51,27 @@ def load_definition(
     data: str | Path | None = None,
     train_warmup: bool = False,
     beside: Path = Path(),
+    format1: bool = False,
 ) -> Definition:
-    """`settings` has dotted keys, and wins over the files. Paths may be relative to `beside`."""
+    """`settings` has dotted keys, and wins over the files. Paths may be relative to `beside`.
+
+    With `format1`, or from the files of such a run folder, what is not given is as it was then.
+    """
     overrides = _with_absolute_paths(nested(plain(settings or {})), beside)
     solver_path, params_path = _find_files(solver, params, beside)
     solver_message = read_solver(solver_path)
     net = _one_net(solver_message, solver_path)
     values = _read_experiment(params_path, solver_path.parent) if params_path else {}
-    notices: list[str] = []
+    notices = [_EMPTY.format(params_path)] if params_path and not values else []
+    if params_path and params_path.name == EXPERIMENT:
+        format1 = format1 or formats.is_format1(params_path.parent)
     if params_path and reference.is_reference(values):
-        given = overrides.get("weights")
-        values, notices = reference.convert(values, params_path, net, given, train_warmup)
+        ignored = overrides.pop(reference.IGNORE_KEYS, values.pop(reference.IGNORE_KEYS, []))
+        flags = reference.Flags(overrides.get("weights"), train_warmup, ignored, format1)
+        values, notices = reference.convert(values, params_path, net, flags)
+    if format1:
+        values = merge(formats.FORMAT1_EXPERIMENT, values)
+        notices.append(_FORMAT1)
     values = merge(values, {**overrides, "weights": None} if train_warmup else overrides)
 
     where = f"{params_path or solver_path}{' and its overrides' if overrides else ''}"
@@ -71,14 +84,19 @@ def load_definition(
     layer_values = values.pop("layers", None) or {}
     with modules_from(folders):
         experiment = validate(Experiment, values, where)
-    stems = [solver_path.parent.resolve().name] + (
-        [params_path.stem] if params and params_path else []
-    )
-    name = "-".join(stem for stem in stems if stem != "experiment") or "run"
+    name = run_name(solver, params, beside)
     definition = Definition(
         name, solver_message, solver_path, net, experiment, folders, tuple(notices)
     )
     return replace(definition, net=_override_layers(definition, layer_values, data, where))
+
+
+def run_name(solver: str | Path | None, params: str | Path | None, beside: Path = Path()) -> str:
+    solver_path, params_path = _find_files(solver, params, beside)
+    stems = [solver_path.parent.resolve().name]
+    if params and params_path:
+        stems.append(params_path.stem)
+    return "-".join(stem for stem in stems if stem != "experiment") or "run"
 
 
 def _find_files(
@@ -91,14 +109,14 @@ def _find_files(
         solver = reference.preset_for(read_mapping(params_path), params_path)
     solver_path = presets.find_solver(solver, beside)
     if params is None:
-        return solver_path, presets.first_file([solver_path.with_name("experiment.yaml")])
+        return solver_path, presets.first_file([solver_path.with_name(EXPERIMENT)])
     # A bare name, such as `centralized`, is first of all one of the solver's own experiments.
     own = [] if Path(params).suffix else [solver_path.parent]
     folders = [*own, beside, Path(), solver_path.parent]
     return solver_path, presets.find_yaml(params, folders, "experiment")
 
 
-def _read_experiment(path: Path, solver_folder: Path, depth: int = 0) -> dict[str, Any]:
+def _read_experiment(path: Path, solver_folder: Path, depth: int = 1) -> dict[str, Any]:
     values = read_mapping(path)
     parent = values.pop("extends", None)
     values = _with_absolute_paths(nested(values), path.parent)
@@ -184,9 +202,10 @@ def _override_layers(
             change["root"] = _absolute(data, Path())
         if feed.is_ours(layer, feed.DATA) or feed.is_ours(layer, feed.POISON):
             written = feed.read_param_str(layer, net.where(index))
-            feed.write_param_str(
-                layer, merge(_absolute_layer_paths(written, net.path.parent), change)
-            )
+            merged = merge(_absolute_layer_paths(written, net.path.parent), change)
+            if definition.experiment.format1:
+                merged.setdefault("format1", True)
+            feed.write_param_str(layer, merged)
         elif layer.type != "Python":
             set_fields(layer, change, f"{where}: layers.{layer.name}")
         elif change:

@@ -12,19 +12,21 @@ from typing import Any, Iterator, Mapping, Sequence
 
 from threadpoolctl import threadpool_limits
 
-from fedcaffe.definition import load_definition
+from fedcaffe.definition import load_definition, run_name
 from fedcaffe.engines.engine import Engine, parse_gpus
+from fedcaffe.engines.resources import USE_LESS
 from fedcaffe.evaluation import evaluate, is_due
 from fedcaffe.federation import State, run_round
+from fedcaffe.formats import is_format1
 from fedcaffe.processes import RunError
 from fedcaffe.runs import records
 from fedcaffe.runs.files import default_folder
 from fedcaffe.runs.reader import FINAL, Run
 from fedcaffe.runs.resolved import SOLVER
-from fedcaffe.runs.writer import RunWriter, open_run
+from fedcaffe.runs.writer import RunWriter, drop_set_aside, open_run
 from fedcaffe.scores import Scores
 from fedcaffe.study import prepare
-from layers.plugins import modules_from
+from layers.plugins import blame, modules_from
 from layers.triggers import WHOLE
 
 log = logging.getLogger("fedcaffe")
@@ -52,12 +54,15 @@ def train(
     if resume and out is not None and solver is None and params is None:
         solver = Run(out).path / SOLVER
     settings = with_shortcuts(settings, weights=weights, rounds=rounds, seed=seed)
-    definition = load_definition(solver, params, settings, data, train_warmup)
-    folder = default_folder(definition.name, resume) if out is None else Path(out)
+    folder = default_folder(run_name(solver, params), resume) if out is None else Path(out)
+    format1 = resume and is_format1(folder)
+    definition = load_definition(solver, params, settings, data, train_warmup, format1=format1)
     with Engine(engine, parse_gpus(gpu), workers) as chosen:
         study = prepare(definition, chosen)
         for notice in study.notices():
             log.info(notice)
+        for warning in study.warnings():
+            log.warning(warning)
         chosen.open(study.model)
         with open_run(study, folder, resume) as writer:
             log.info("Writing %s, with %s", folder, chosen.description())
@@ -104,12 +109,14 @@ def advance(
 
 @contextmanager
 def _naming_the_round(round: int, folder: Path) -> Iterator[None]:
+    kept = f"The last checkpoint is kept, and --resume continues {folder}"
     try:
         yield
+    except MemoryError as error:
+        raise RunError(f"round {round}: out of memory ({error}); {USE_LESS}\n{kept}") from error
     except (RunError, OSError) as error:
-        raise RunError(
-            f"round {round}: {error}\nThe last checkpoint is kept, and --resume continues {folder}"
-        ) from error.__cause__ or error
+        cause = blame(error) or error
+        raise RunError(f"round {round}: {cause}\n{kept}") from error.__cause__ or error
 
 
 def _one_round(
@@ -153,3 +160,4 @@ def finish(writer: RunWriter, engine: Engine, state: State) -> None:
         with modules_from(writer.study.definition.folders):
             exhibits.save(writer.study, engine, writer.folder)
         log.info("Report: %s", pages.write_run_report(Run(writer.folder), writer.folder))
+    drop_set_aside(writer.folder)

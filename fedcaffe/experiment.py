@@ -20,7 +20,7 @@ from fedcaffe.defences import DEFENCES
 from fedcaffe.defences.averaging import Mean
 from fedcaffe.defences.base import Defence
 from layers.draws import MAX_SEED
-from layers.plugins import choose
+from layers.plugins import calling, choose
 from layers.settings import Settings
 
 MAX_ROUNDS = 1_000_000
@@ -108,8 +108,6 @@ class Experiment(Settings):
     """The ids that train in each round named; other rounds are drawn. A list starts at round 1."""
     local_epochs: int = Field(default=1, gt=0, le=MAX_EPOCHS)
     """An honest participant's epochs in a round."""
-    exact_epochs: bool = True
-    """An epoch's last step takes the batches that are left. Otherwise it takes `iter_size`."""
     local_rounds: int = Field(default=1, gt=0, le=MAX_ROUNDS)
     """Rounds that a cohort trains locally between aggregations, after the warm-up."""
     server_rate: float = Field(default=1, gt=0)
@@ -137,6 +135,8 @@ class Experiment(Settings):
     """Also write the result files of the DBA code."""
     report: bool = True
     """Write `report.html` and the figures when the run ends."""
+    format1: bool = False
+    """Keep the rules of format 1 run folders on `iter_size` and plug-ins; they resume with it."""
 
     @field_validator("defence", mode="before")
     @classmethod
@@ -172,5 +172,6 @@ class Experiment(Settings):
                 f"weights take the place of rounds 1 to {self.warmup.rounds}, so rounds must be "
                 f"above that, not {self.rounds}; or set warmup.rounds=0"
             )
-        self.defence.check(self.cohort_size)
+        with calling(self.defence, "check"):
+            self.defence.check(self.cohort_size)
         return self

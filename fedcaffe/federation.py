@@ -7,18 +7,20 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fedcaffe.attacks.base import AttackContext, Hook
-from fedcaffe.attacks.sending import Bounded, Plain, Scale, Scaling
+from fedcaffe.attacks.base import AttackContext
+from fedcaffe.attacks.calls import Caller, only_scales
+from fedcaffe.attacks.sending import Bounded, Plain, Scale
 from fedcaffe.defences import ON_DEVICE
 from fedcaffe.defences.averaging import Mean
 from fedcaffe.defences.base import Context, Defence
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.tasks import Request, Task
 from fedcaffe.experiment import Experiment
-from fedcaffe.matrix import finite_rows, scale_rows
+from fedcaffe.matrix import finite_rows
 from fedcaffe.server import Decision, decide
 from fedcaffe.study import Study
 from layers.draws import keyed_random
+from layers.plugins import is_built_in
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,15 @@ class Submissions:
     updates: np.ndarray
     gradients: np.ndarray | None
 
+    @property
+    def rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Masks of the strikers, and of the others whose updates are finite."""
+        return self.striking, ~self.striking & finite_rows(self.updates)
+
 
 @dataclass(frozen=True)
 class Outcome:
-    before: np.ndarray
+    before: State
     state: State
     sent: Submissions
     traces: list[tuple[Task, np.ndarray]]
@@ -68,8 +75,8 @@ def train_cohort(
     total: Submissions | None = None
     traces = []
     for round in span:
-        context = _attack_context(study, state, round)
-        tasks = [replace(task, gradients=wants_gradients) for task in _tasks(study, ids, context)]
+        caller = attack_caller(study, state, round)
+        tasks = [replace(task, gradients=wants_gradients) for task in _tasks(study, ids, caller)]
         if total is not None:
             tasks = [replace(t, start=state.weights + u) for t, u in zip(tasks, total.updates)]
         trained = engine.train(state.weights, tasks, _can_stay_on_device(experiment))
@@ -77,7 +84,8 @@ def train_cohort(
         striking = np.isin(ids, list(plan.strikers([round])))
         sent = Submissions(round, np.array(ids), striking, trained.updates, trained.gradients)
         if striking.any():
-            _shape_what_is_sent(sent, experiment, context)
+            gradients = sent.gradients if sends_gradients(experiment) else None
+            caller.send(experiment.attack.sending, sent.updates, gradients, sent.rows)
         if total is not None:
             striking |= total.striking
             sent.updates[...] += total.updates
@@ -98,9 +106,9 @@ def _can_stay_on_device(experiment: Experiment) -> bool:
     )
 
 
-def _attack_context(study: Study, state: State, round: int) -> AttackContext:
+def attack_caller(study: Study, state: State, round: int) -> Caller:
     experiment = study.experiment
-    return AttackContext(
+    context = AttackContext(
         round,
         study.model.layout,
         state.weights,
@@ -111,14 +119,15 @@ def _attack_context(study: Study, state: State, round: int) -> AttackContext:
         experiment.clip,
         keyed_random(experiment.seed, "attack", round),
     )
+    return Caller(context, strict=not experiment.format1)
 
 
-def _tasks(study: Study, ids: list[int], context: AttackContext) -> list[Task]:
-    attack, plan, round = study.experiment.attack, study.plan, context.round
+def _tasks(study: Study, ids: list[int], caller: Caller) -> list[Task]:
+    attack, plan, round = study.experiment.attack, study.plan, caller.context.round
     strikers = plan.strikers([round]) if attack.sending.poisons else {}
     hook = None
     if strikers and attack.training:
-        hook = Hook(tuple((training, training.prepare(context)) for training in attack.training))
+        hook = caller.prepare(attack.training)
     return [
         replace(plan.strike_task(round, strikers[id]), hook=hook)
         if id in strikers
@@ -127,19 +136,11 @@ def _tasks(study: Study, ids: list[int], context: AttackContext) -> list[Task]:
     ]
 
 
-def _shape_what_is_sent(sent: Submissions, experiment: Experiment, context: AttackContext) -> None:
-    sending, rows = experiment.attack.sending, sent.striking
-    honest = ~rows & finite_rows(sent.updates)
-    matrices = [matrix for matrix in (sent.updates, sent.gradients) if matrix is not None]
-    with np.errstate(over="ignore", invalid="ignore"):
-        if isinstance(sending, Scaling):
-            factors = np.ones(len(rows))
-            factors[rows] = sending.factors(sent.updates[rows], sent.updates[honest], context)
-            for matrix in matrices:
-                scale_rows(matrix, factors)
-        else:
-            for matrix in matrices:
-                matrix[rows] = sending.send(matrix[rows], matrix[honest], context)
+def sends_gradients(experiment: Experiment) -> bool:
+    """Gradients that are only saved do not go through a user's `send`, which may keep a count."""
+    sending = experiment.attack.sending
+    is_harmless = is_built_in(sending) or only_scales(sending)
+    return is_harmless or experiment.defence.needs_gradients or experiment.format1
 
 
 def aggregate(study: Study, engine: Engine, state: State, sent: Submissions) -> Decision:
@@ -173,16 +174,16 @@ def aggregate(study: Study, engine: Engine, state: State, sent: Submissions) -> 
         logits=logits,
         gradients=sent.gradients if defence.needs_gradients else None,
     )
-    return decide(sent.updates, context, defence, state.defence, clip, noise)
+    return decide(
+        sent.updates, context, defence, state.defence, clip, noise, not experiment.format1
+    )
 
 
 def run_round(study: Study, engine: Engine, state: State) -> Outcome:
     started = time.perf_counter()
     sent, traces = train_cohort(study, engine, state)
     received = sent
-    if (
-        study.experiment.save_updates
-    ):  # The server clips in place, and a replay needs the originals.
+    if study.experiment.save_updates:  # The server clips in place; a replay needs the originals.
         gradients = None if sent.gradients is None else sent.gradients.copy()
         received = replace(sent, updates=sent.updates.copy(), gradients=gradients)
     decision = aggregate(study, engine, state, received)
@@ -190,4 +191,4 @@ def run_round(study: Study, engine: Engine, state: State) -> Outcome:
         after = State(
             sent.round, decision.weights, decision.weights - state.weights, decision.state
         )
-    return Outcome(state.weights, after, sent, traces, decision, time.perf_counter() - started)
+    return Outcome(state, after, sent, traces, decision, time.perf_counter() - started)

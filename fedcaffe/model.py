@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Sequence
 
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.graph import Graph, Node
@@ -42,9 +43,14 @@ class Side:
         ours = (self.data_layer, self.poison_layer)
         return [node for node in self.graph.nodes if node.type == "Python" and node not in ours]
 
-    def net_to_logits(self) -> Message:
-        """The net with only the layers that the logits need."""
+    def observers(self) -> list[Node]:
+        """Users' layers that the logits do not need, such as one that counts confusions."""
         needed = {node.name for node in self.graph.leading_to([self.logits]).nodes}
+        return [node for node in self.user_layers() if node.name not in needed]
+
+    def net_to_logits(self, also: Sequence[Node] = ()) -> Message:
+        """The net with only the layers that the logits, and those in `also`, need."""
+        needed = {node.name for node in self.graph.leading_to([self.logits], also).nodes}
         whole = parse(self.text, pb.NetParameter(), "the net")
         kept = [layer for layer in whole.layer if layer.name in needed]
         return pb.NetParameter(name=whole.name, layer=kept)

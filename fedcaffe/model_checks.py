@@ -17,7 +17,7 @@ from fedcaffe.nets.prototxt import NetFile, to_text
 from fedcaffe.nets.schema import TEST, TRAIN, Message
 from fedcaffe.nets.solver import Rule
 from fedcaffe.nets.spec import Spec, require
-from fedcaffe.nets.table import MAX_BLOB_VALUES
+from fedcaffe.nets.table import MAX_BLOB_VALUES, refuse_other_sections
 from fedcaffe.weights import Layout
 from layers import CAFFE_LAYERS
 from layers.batches import DataSettings, Source
@@ -72,6 +72,8 @@ def _build_side(
         raise InputError(f"{net.path}: the {'TEST' if phase else 'TRAIN'} net has no {feed.DATA}")
     data = _settings(net, data_index, DataSettings)
     poison = None if poison_index is None else _settings(net, poison_index, PoisonSettings)
+    if not definition.experiment.format1:
+        _refuse_unread_fields(net, phase)
     source = Source(data, training=phase == TRAIN)
     # Workers open the decoded copy at once, without looking through the user's folders again.
     seed = definition.experiment.seed if data.seed is None else data.seed
@@ -115,6 +117,19 @@ def _build_side(
     rowwise = _is_rowwise(graph, other, (data.batch_size, other_rows))
     layers = graph.nodes[data_index], poison_layer
     return Side(to_text(net.message), graph, data, *layers, logits, labels, rowwise), poison
+
+
+def _refuse_unread_fields(net: NetFile, phase: int) -> None:
+    """Our two layers take their settings from `param_str` alone."""
+    for index, layer in enumerate(net.message.layer):
+        if not (feed.is_ours(layer, feed.DATA) or feed.is_ours(layer, feed.POISON)):
+            continue
+        try:
+            refuse_other_sections(layer, ["python"])
+            same_phase = not layer.HasField("phase") or layer.phase == phase
+            require(same_phase, "its phase differs from the net's; use include { phase: ... }")
+        except InputError as error:
+            raise InputError(f"{net.where(index)}: {error}") from error
 
 
 def _check_our_layer_names(net: NetFile, folders: Sequence[Path]) -> None:

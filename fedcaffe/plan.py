@@ -14,6 +14,7 @@ from fedcaffe.model import Model
 from fedcaffe.nets.spec import require
 from layers.batches import ROOT_SET
 from layers.draws import keyed_random
+from layers.plugins import calling
 from layers.triggers import WHOLE
 
 
@@ -49,6 +50,8 @@ class Plan:
             f"{experiment.defence.name} needs a root set: set "
             f"layers.{model.train.data_layer.name}.holdout, to 100 for example",
         )
+        with calling(experiment.defence, "check_net"):
+            experiment.defence.check_net(model.layout, model.test.classes)
 
     def _require_holders(self, key: str, ids: Sequence[int]) -> None:
         last = len(self.sizes) - 1
@@ -149,12 +152,12 @@ class Plan:
 
     def _steps(self, images: int, epochs: int) -> int:
         batches, iter_size = self._batches(images), self.model.rule.iter_size
-        if self.experiment.exact_epochs:
-            return math.ceil(batches / iter_size) * epochs
-        return math.ceil(batches * epochs / iter_size)
+        if self.experiment.format1:  # Each step took `iter_size` batches, however few there were.
+            return math.ceil(batches * epochs / iter_size)
+        return math.ceil(batches / iter_size) * epochs
 
     def _task(self, round: int, participant: int, images: int, epochs: int) -> Task:
-        batches = self._batches(images) if self.experiment.exact_epochs else None
+        batches = None if self.experiment.format1 else self._batches(images)
         return Task(round, participant, self._steps(images, epochs), epochs, epoch_batches=batches)
 
     def honest_task(self, round: int, participant: int) -> Task:

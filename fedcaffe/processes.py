@@ -19,6 +19,9 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, Callable, Iterable, Sequence, TypeVar
 
+import psutil
+
+from layers.plugins import PluginError, blame
 from layers.settings import InputError
 
 T = TypeVar("T")
@@ -59,12 +62,12 @@ class Local:
 
 
 class Child:
-    def __init__(self, factory: Callable[[], Any]) -> None:
+    def __init__(self, factory: Callable[[], Any], **environment: str) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOT, json.dumps(sys.path), str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**os.environ, **_ENVIRONMENT},
+            env={**os.environ, **_ENVIRONMENT, **environment},
             start_new_session=True,  # Ctrl-C is for the driver to handle.
         )
         self._requests: Any = self._process.stdin
@@ -128,19 +131,31 @@ def _send(stream: Any, message: Any) -> None:
 
 
 def _portable(error: Exception) -> tuple[type, str, BaseException]:
-    expected = isinstance(error, (InputError, RunError))
-    kind = InputError if isinstance(error, InputError) else RunError
-    message = str(error) if expected else f"a worker raised:\n{traceback.format_exc()}"
+    kinds = (PluginError, InputError, RunError, MemoryError)
+    expected = next((kind for kind in kinds if isinstance(error, kind)), None)
+    unexpected = f"{blame(error) or 'a worker raised'}:\n{traceback.format_exc()}"
+    message = str(error) if expected else unexpected
     original = (error.__cause__ or error) if expected else error
     try:
-        return kind, message, pickle.loads(pickle.dumps(original))
+        return expected or RunError, message, pickle.loads(pickle.dumps(original))
     except Exception:  # Users' exceptions need not survive pickling.
-        return kind, message, RuntimeError(repr(original))
+        return expected or RunError, message, RuntimeError(repr(original))
 
 
-def _end_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
+class _Terminated(BaseException):
+    """Not SystemExit, which would be taken for a plug-in's."""
+
+
+def _terminate(*_: Any) -> None:
+    raise _Terminated
+
+
+def _end_with_driver(pid: int) -> None:
+    """The driver need not be the parent: a Windows virtual environment puts a launcher between."""
+    with suppress(psutil.NoSuchProcess):
+        driver = psutil.Process(pid)
+        while driver.is_running() and driver.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_GRACE_SECONDS)
     os._exit(1)
@@ -150,8 +165,8 @@ def serve() -> None:
     """A child's main loop. What users' code prints goes to stderr, clear of the answers."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    threading.Thread(target=_end_with_parent, args=(int(sys.argv[2]),), daemon=True).start()
+    signal.signal(signal.SIGTERM, _terminate)
+    threading.Thread(target=_end_with_driver, args=(int(sys.argv[2]),), daemon=True).start()
     requests: Any = sys.stdin.buffer
     target = None
     reply: tuple[Any, Any]

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Callable
 
 import numpy as np
 
+from fedcaffe.defences import calls
 from fedcaffe.defences.base import Aggregate, Context, Defence, State, add_noise
 from fedcaffe.matrix import clip_factors, finite_rows, norms, scale_rows
 from fedcaffe.weights import Layout
@@ -37,6 +40,7 @@ def decide(
     state: State,
     clip: float | None = None,
     noise: float = 0,
+    strict: bool = True,
 ) -> Decision:
     """Aggregate one round. Rows of `updates` and of the gradients are changed in place."""
     update_norms = norms(updates[:, context.compared])
@@ -52,12 +56,13 @@ def decide(
         for matrix in matrices:
             scale_rows(matrix, factors)
 
+    aggregate = partial(calls.aggregate, defence, strict=strict)
     started = time.perf_counter()
     with np.errstate(over="ignore", invalid="ignore"):
         if finite.all():
-            step, shares, state = _aggregate(defence, updates, context, state)
+            step, shares, state = aggregate(updates, context, state)
         elif _can_aggregate(defence, int(finite.sum())):
-            step, shares, state = _aggregate_rows(finite, defence, updates, context, state)
+            step, shares, state = _aggregate_rows(finite, aggregate, updates, context, state)
         else:
             warnings.append("too few updates are left for the defence, so it takes no step")
             step, shares = np.zeros_like(context.weights), np.zeros(len(updates))
@@ -83,37 +88,23 @@ def _can_aggregate(defence: Defence, cohort: int) -> bool:
 
 
 def _aggregate_rows(
-    rows: np.ndarray, defence: Defence, updates: np.ndarray, context: Context, state: State
+    rows: np.ndarray,
+    aggregate: Callable[..., Aggregate],
+    updates: np.ndarray,
+    context: Context,
+    state: State,
 ) -> Aggregate:
     """Aggregate some rows only. The others get no weight and no score."""
     gradients = None if context.gradients is None else context.gradients[rows]
     context = replace(
         context, ids=context.ids[rows], samples=context.samples[rows], gradients=gradients
     )
-    step, found, state = _aggregate(defence, updates[rows], context, state)
+    step, found, state = aggregate(updates[rows], context, state)
     shares, scores = np.zeros(len(rows)), np.full(len(rows), np.nan)
     shares[rows] = found
     if np.shape(state.get("score", 0)) == found.shape:
         scores[rows] = state["score"]
         state["score"] = scores
-    return step, shares, state
-
-
-def _aggregate(defence: Defence, updates: np.ndarray, context: Context, state: State) -> Aggregate:
-    """Call the defence, which may be a user's, and check what it returns."""
-    result = defence.aggregate(updates, context, state)
-    name, (count, size) = defence.name or type(defence).__name__, updates.shape
-    if not (isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], dict)):
-        raise TypeError(f"{name} must return (step, participant weights, state dict)")
-    step, shares = np.asarray(result[0], np.float32), np.asarray(result[1], np.float64)
-    if (step.shape, shares.shape) != ((size,), (count,)):
-        raise TypeError(
-            f"{name} must return a step of {size} values and {count} participant weights, "
-            f"not shapes {step.shape} and {shares.shape}"
-        )
-    state = {str(key): np.asarray(value) for key, value in result[2].items()}
-    if any(value.dtype.hasobject for value in state.values()):
-        raise TypeError(f"{name} must keep plain arrays in its state, which a checkpoint can hold")
     return step, shares, state
 
 

@@ -14,6 +14,7 @@ from fedcaffe.attacks.training import Neurotoxin
 from fedcaffe.definition import Definition
 from fedcaffe.engines.engine import Engine
 from fedcaffe.experiment import Experiment
+from fedcaffe.idle_settings import idle_settings
 from fedcaffe.model import Model
 from fedcaffe.model_checks import build_model
 from fedcaffe.nets.caffemodel import Blobs, read_blobs
@@ -55,6 +56,9 @@ class Study:
         if empty:
             shown = ", ".join(map(str, empty[:20])) + ", ..." * (len(empty) > 20)
             yield f"{len(empty)} participants hold no images, and are never drawn: {shown}"
+        labels = np.unique(self.source.labels)
+        if absent := np.setdiff1d(np.arange(labels[-1]), labels)[:20].tolist():
+            yield f"No training image has the labels {absent}, as with an empty class folder"
         if self.unused_layers:
             yield f"Unused layers in {experiment.weights}: {', '.join(self.unused_layers)}"
         if not all(node.attrs.get("stored", True) for node in self.model.test.graph.nodes):
@@ -71,6 +75,10 @@ class Study:
                 f"Effective factor: scale {terms[0]:g} x server rate {terms[1]:g} / cohort "
                 f"{terms[2]} = {terms[0] * terms[1] / terms[2]:g} (1 replaces the model)"
             )
+
+    def warnings(self) -> list[str]:
+        """Settings that are valid, and will do nothing in this run."""
+        return list(idle_settings(self.definition, self.model, self.plan))
 
     def _gaps_in_the_attack(self) -> Iterator[str]:
         experiment, attackers = self.experiment, self.plan.attackers

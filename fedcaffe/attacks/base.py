@@ -10,7 +10,7 @@ import numpy as np
 
 from fedcaffe.defences.base import Defence
 from fedcaffe.weights import Layout
-from layers.plugins import Choice
+from layers.plugins import Choice, calling
 
 Arrays = Mapping[str, Any]
 
@@ -28,6 +28,8 @@ class AttackContext:
     defence: Defence
     clip: float | None
     random: np.random.RandomState
+    of_gradients: bool = False
+    """True in a second call of `send`, on summed gradients, for a defence that reads those."""
 
 
 class Training(Choice):
@@ -63,6 +65,7 @@ class Hook:
     """The prepared `Training`s of one task, as an engine calls them."""
 
     parts: tuple[tuple[Training, Arrays], ...]
+    strict: bool = True
 
     @property
     def on_device(self) -> bool:
@@ -70,12 +73,19 @@ class Hook:
 
     def converted(self, convert: Callable[[np.ndarray], Any]) -> Hook:
         parts = [(t, {key: convert(arrays[key]) for key in arrays}) for t, arrays in self.parts]
-        return Hook(tuple(parts))
+        return Hook(tuple(parts), self.strict)
 
     def adjust(self, gradient: Any, update: Any) -> None:
-        for training, arrays in self.parts:
-            training.adjust(gradient, update, arrays)
+        self._call("adjust", gradient, update)
 
     def project(self, update: Any) -> None:
+        self._call("project", update)
+
+    def _call(self, method: str, changed: Any, *others: Any) -> None:
         for training, arrays in self.parts:
-            training.project(update, arrays)
+            with calling(training, method) as call:
+                returned = getattr(training, method)(changed, *others, arrays)
+            is_vector = getattr(returned, "shape", None) == changed.shape
+            if self.strict and is_vector and returned is not changed:
+                rule = "must change its first argument in place; a vector that it returns is unused"
+                call.require((returned == changed).all(), rule)

@@ -46,13 +46,13 @@ class Defence(Choice):
     """Count BatchNorm statistics in distances and norms."""
 
     needs_root_set: ClassVar[bool] = False
-
-    @property
-    def needs_gradients(self) -> bool:
-        return False
+    needs_gradients: ClassVar[bool] = False
 
     def check(self, cohort: int) -> None:
         """Raise InputError, before the run starts, if the settings cannot work on this cohort."""
+
+    def check_net(self, layout: Layout, classes: int) -> None:
+        """The same, for a net with these weights and so many classes."""
 
     @abstractmethod
     def aggregate(self, updates: np.ndarray, context: Context, state: State) -> Aggregate:

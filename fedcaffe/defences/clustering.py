@@ -18,6 +18,8 @@ from fedcaffe.matrix import (
     squared_distances,
 )
 from fedcaffe.scores import log_softmax
+from fedcaffe.weights import Layout
+from layers.settings import InputError
 
 _OUTLIER = -1
 
@@ -87,6 +89,15 @@ class DeepSight(Defence):
 
     def check(self, cohort: int) -> None:
         self.require_cohort(cohort, 2, "clusters have two members or more")
+
+    def check_net(self, layout: Layout, classes: int) -> None:
+        matrix, *bias = layout.output_layer()
+        if classes not in matrix.shape[:2] or any(entry.shape != (classes,) for entry in bias):
+            raise InputError(
+                f"{type(self).__name__} reads a neuron for each of the {classes} classes from the "
+                f"last layer with a weight matrix, and '{matrix.layer}' has shape {matrix.shape}; "
+                "end the net with an InnerProduct, or choose another defence"
+            )
 
     def aggregate(self, updates: np.ndarray, context: Context, state: State) -> Aggregate:
         self.check(len(updates))

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedcaffe.defences.base import Aggregate, Context, Defence, State
 from fedcaffe.matrix import combine, cosines, gram, norms, on_host, products_with, ratio
+from fedcaffe.weights import Layout
 
 
 class FoolsGold(Defence):
@@ -25,8 +26,11 @@ class FoolsGold(Defence):
     """Compare and average summed raw gradients, as the DBA code does, or updates."""
 
     @property
-    def needs_gradients(self) -> bool:
+    def needs_gradients(self) -> bool:  # type: ignore[override]
         return self.source == "gradients"
+
+    def check_net(self, layout: Layout, classes: int) -> None:
+        layout.output_layer()
 
     def aggregate(self, updates: np.ndarray, context: Context, state: State) -> Aggregate:
         vectors = context.gradients if self.needs_gradients else updates

@@ -10,6 +10,8 @@ import sys
 from functools import lru_cache
 from typing import Any
 
+import psutil
+
 from layers.settings import InputError, suggest
 
 ENGINES = ("auto", "caffe", "torch")
@@ -29,6 +31,11 @@ def _import_caffe() -> tuple[Any, str]:
 
 def real_caffe() -> Any:
     return _import_caffe()[0]
+
+
+def caffe_has_cuda() -> bool:
+    """Pycaffe does not say, but a CUDA build loads cuBLAS."""
+    return not psutil.MACOS and any("cublas" in m.path for m in psutil.Process().memory_maps())
 
 
 def has_torch() -> bool:

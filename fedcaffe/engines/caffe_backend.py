@@ -218,7 +218,7 @@ class CaffeBackend:
     def _current_test_net(self) -> Any:
         trainer, side = self._solver(None).net, self._model.test
         if self._test_net is None:
-            self._test_net = load_net(self._caffe, side.net_to_logits(), TEST)
+            self._test_net = load_net(self._caffe, side.net_to_logits(side.observers()), TEST)
             self._test_net.share_with(trainer)
         if not self._test_net_is_current:
             write_weights(trainer, self._model.layout, self._weights)
@@ -235,15 +235,16 @@ class CaffeBackend:
         for start in range(0, len(request.images), side.data.batch_size):
             rows = slice(start, start + side.data.batch_size)
             images = request.images[rows]
-            images = self._test_source.pixels(images) if images.ndim == 1 else images
+            labels = np.zeros(len(images))
+            if images.ndim == 1:
+                images, labels = self._test_source.pixels(images), self._test_source.labels[images]
             for index, part in enumerate(request.parts):
-                net.layer_dict[side.data_layer.name].feed(images, np.zeros(len(images)))
+                net.layer_dict[side.data_layer.name].feed(images, labels)
                 if poison:
                     poison.set_part(part)
                 net.forward()
-                logits[index, rows] = net.blobs[blob_name(side.logits)].data.reshape(
-                    len(images), -1
-                )
+                scores = net.blobs[blob_name(side.logits)].data
+                logits[index, rows] = scores.reshape(len(images), -1)
         return logits
 
     def close(self) -> None:

@@ -25,6 +25,8 @@ log = logging.getLogger("fedcaffe")
 
 TORCH_SOLVERS = ("SGD", "Nesterov", "Adam")
 _BATCHES_A_JOB = 2
+# Of one batch's activations. A stack saves launches, and moves over three times the memory.
+_LARGEST_STACKED_BYTES = 2**26
 
 
 class Engine:
@@ -61,7 +63,10 @@ class Engine:
     def _host(self, alone: bool) -> Any:
         # Python layers bind to whichever `caffe` is imported, so the stand-in keeps apart from it.
         clashes = self.name == "torch" and availability.real_caffe() is not None
-        return (Local if alone and not clashes else Child)(partial(Worker, self.name))
+        factory = partial(Worker, self.name)
+        if self.name == "caffe" and not self.gpus and availability.caffe_has_cuda():
+            return Child(factory, CUDA_VISIBLE_DEVICES="")  # It takes GPU 0 even in CPU mode.
+        return (Local if alone and not clashes else Child)(factory)
 
     def prober(self, folders: Sequence[Path]) -> Probe:
         def probe(layer: Message, bottoms: Sequence[Shape]) -> Spec:
@@ -102,7 +107,11 @@ class Engine:
             found = share_out(self._hosts, self._hosts, lambda _, host: host.call("start"))[0]
             self._place_workers(found)
         on_gpu = self.name == "torch" and bool(self.gpus)
-        self._stacked = bool(model.stack if self._stack is None else self._stack)
+        if model.precision == "tf32" and not on_gpu:
+            log.warning("precision: tf32 has no effect on the CPU, which computes in float32")
+        asked = model.stack if self._stack is None else self._stack
+        is_small = model.train.activation_bytes() <= _LARGEST_STACKED_BYTES
+        self._stacked = on_gpu and is_small if asked is None else asked
         self._takes_cohorts = self._stacked or on_gpu
         placed = list(zip(self._hosts, self._places))
         share_out(self._hosts, placed, lambda _, pair: self._open(model, *pair))

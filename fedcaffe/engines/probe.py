@@ -42,7 +42,7 @@ def probe_layer(caffe: Any, layer: Message, bottoms: Sequence[Shape]) -> Spec:
         alone = load_net(caffe, net, layer.phase)
         if layer.type != "Python":  # Some of Caffe's layers abort only when they run.
             alone.forward()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         # Pycaffe wraps what a Python layer raises while the net is being built.
         original = (isinstance(error, SystemError) and error.__cause__) or error
         raise InputError(f"setting it up raised {original!r}") from original

@@ -2,39 +2,60 @@
 
 from __future__ import annotations
 
-import os
-from contextlib import suppress
-from pathlib import Path
+import math
 from typing import Sequence
 
-import psutil
-
+from fedcaffe.attacks.sending import Plain
+from fedcaffe.defences.clustering import DeepSight
+from fedcaffe.defences.similarity import FoolsGold
+from fedcaffe.engines.machine import address_space_left, available_bytes, cores
 from fedcaffe.experiment import Experiment
 from fedcaffe.model import Model
+from layers.plugins import is_built_in
 from layers.settings import InputError
 
+USE_LESS = "lower --workers, the cohort, the batch size or the net's size"
 _INTERPRETER_BYTES = 300 * 2**20
+_VECTORS = 12
+_PAIRWISE_TABLES = 10
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def round_bytes(model: Model, experiment: Experiment) -> int:
+    """The driver's arrays at a round's peak."""
+    cohort, defence, attack = experiment.cohort_size, experiment.defence, experiment.attack
+    kinds = 2 if defence.needs_gradients or experiment.save_updates else 1
+    # Each is how many matrices of updates exist at once, at one stage of the round.
+    collecting = 2 * kinds
+    sending = 0
+    if attack.count:  # Copies of the honest rows and the strikers', and arithmetic on them.
+        sending = kinds + (1 if isinstance(attack.sending, Plain) else 4)
+    # Beside what was sent: the rows that are finite, a user's own copy, and what is saved.
+    aggregating = kinds * (2 + 2 * (not is_built_in(defence)) + experiment.save_updates)
+    carried = 2 * kinds + 2 if experiment.local_rounds > 1 else 0
+    matrices = max(max(collecting, sending) + carried, aggregating)
+    updates = 4 * model.layout.size * (matrices * cohort + _VECTORS)
+    return updates + 8 * _PAIRWISE_TABLES * cohort**2 + _defence_bytes(model, experiment)
 
 
-def available_bytes() -> int:
-    limits = [psutil.virtual_memory().available]
-    with suppress(OSError, ValueError):  # A container's limit, where there is one.
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return int(min(limits))
+def _defence_bytes(model: Model, experiment: Experiment) -> int:
+    defence, cohort = experiment.defence, experiment.cohort_size
+    if not isinstance(defence, (FoolsGold, DeepSight)):
+        return 0
+    last_layer = 8 * math.prod(model.layout.output_layer()[0].shape)
+    if isinstance(defence, FoolsGold):
+        remembered = min(model.train.data.participants, cohort * experiment.rounds) * defence.memory
+        return last_layer * 3 * (remembered + cohort)
+    an_image = 16 * math.prod(model.test.image_shape) + 40 * cohort * model.test.classes
+    return last_layer * 2 * cohort + defence.images * an_image
 
 
 def needs(model: Model, experiment: Experiment, on_gpu: bool = False) -> tuple[int, int]:
     """Bytes for the driver, and for each worker."""
-    weights = 4 * model.layout.size
-    matrices = 2 * (1 + (experiment.defence.needs_gradients or experiment.save_updates))
-    activations = 2 * model.train.activation_bytes() + model.test.activation_bytes()
+    training = 8 * 4 * model.layout.size + 2 * model.train.activation_bytes()
+    working = training + model.test.activation_bytes()
     return (
-        _INTERPRETER_BYTES + weights * (matrices * experiment.cohort_size + 6),
-        _INTERPRETER_BYTES + 8 * weights + activations * (not on_gpu),
+        _INTERPRETER_BYTES + round_bytes(model, experiment),
+        _INTERPRETER_BYTES + (8 * 4 * model.layout.size if on_gpu else working),
     )
 
 
@@ -53,11 +74,16 @@ def worker_count(
     available = available_bytes()
     fitting = max((available - driver) // worker, 1)
     count = asked or len(gpus or ()) or min(cores(), most, fitting)
+    advice = USE_LESS + ", or defence.images" * isinstance(experiment.defence, DeepSight)
+    if driver - _INTERPRETER_BYTES > address_space_left():
+        raise InputError(
+            f"the run needs about {driver / 2**30:,.1f} GiB of memory in one process, which is "
+            f"over what `ulimit -v` allows; {advice}"
+        )
     if driver + count * worker > available:
         raise InputError(
             f"the run needs about {(driver + count * worker) / 2**30:,.1f} GiB of memory "
             f"({driver / 2**30:,.1f} for the driver, {worker / 2**30:,.1f} for each of "
-            f"{count} workers), and {available / 2**30:.1f} GiB is free; "
-            "lower --workers, the cohort, the batch size or the net's size"
+            f"{count} workers), and {available / 2**30:.1f} GiB is free; {advice}"
         )
     return count

@@ -104,7 +104,7 @@ class Worker:
         np.random.seed(seed)  # noqa: NPY002
         try:
             yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             for frame, line in traceback.walk_tb(error.__traceback__):
                 for node in self._user_layers:
                     if _is_instance_of(frame.f_locals.get("self"), node.attrs):

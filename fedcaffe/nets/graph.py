@@ -53,10 +53,11 @@ class Graph:
         weighted = [zip(node.outputs, node.loss_weights) for node in self.nodes]
         return {value: weight for pairs in weighted for value, weight in pairs if weight}
 
-    def leading_to(self, values: Iterable[str]) -> Graph:
-        needed, kept = set(values), []
+    def leading_to(self, values: Iterable[str], also: Iterable[Node] = ()) -> Graph:
+        """Only the nodes that make these values, those in `also`, and what they all need."""
+        needed, names, kept = set(values), {node.name for node in also}, []
         for node in reversed(self.nodes):
-            if needed.intersection(node.outputs):
+            if needed.intersection(node.outputs) or node.name in names:
                 needed.update(node.inputs)
                 kept.append(node)
         return replace(self, nodes=tuple(reversed(kept)))

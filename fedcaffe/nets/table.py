@@ -14,6 +14,7 @@ from layers.settings import InputError, suggest
 MAX_BLOB_VALUES = 2**31 - 1
 MAX_AXES = 32
 _MANY = 10_000
+_INSTEAD_OF_TRANSFORMING = ", and scale or shift with a Power layer, or mirror with flip: true"
 
 
 class LayerType(NamedTuple):
@@ -109,4 +110,5 @@ def refuse_other_sections(layer: Message, sections: Sequence[str]) -> None:
     require(not layer.blobs, "weights written in the prototxt are not supported; use a .caffemodel")
     for field, _ in layer.ListFields():
         if field.name.endswith("_param") and field.name[: -len("_param")] not in sections:
-            raise InputError(f"{field.name} has no effect on a {layer.type} layer; remove it")
+            hint = _INSTEAD_OF_TRANSFORMING * (field.name == "transform_param")
+            raise InputError(f"{field.name} has no effect on a {layer.type} layer; remove it{hint}")

@@ -7,16 +7,18 @@ from __future__ import annotations
 
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
-
-import torch
 
 from fedcaffe.engines.pytorch.blobs import Layer
 from fedcaffe.nets.schema import TEST, TRAIN, pb
 from fedcaffe.nets.table import LAYER_TYPES
-from fedcaffe.pycaffe.mode import set_device, set_mode_cpu, set_mode_gpu
-from fedcaffe.pycaffe.net import Net
-from fedcaffe.pycaffe.solvers import AdamSolver, NesterovSolver, SGDSolver, get_solver
+from layers.settings import InputError
+
+if find_spec("torch"):  # Beside real Caffe there may be none, and `install` must still work.
+    from fedcaffe.pycaffe.mode import set_device, set_mode_cpu, set_mode_gpu, set_random_seed
+    from fedcaffe.pycaffe.net import Net
+    from fedcaffe.pycaffe.solvers import AdamSolver, NesterovSolver, SGDSolver, get_solver
 
 __all__ = [
     "TEST",
@@ -45,10 +47,6 @@ def layer_type_list() -> list[str]:
     return sorted([*LAYER_TYPES, "Python"])
 
 
-def set_random_seed(seed: int) -> None:
-    torch.manual_seed(seed)
-
-
 def install(force: bool = False) -> None:
     """Answer `import caffe` from now on, unless real Caffe imports and `force` is off."""
     if not force:
@@ -57,5 +55,7 @@ def install(force: bool = False) -> None:
                 return
         except ImportError:
             pass
+    if not find_spec("torch"):
+        raise InputError("the pycaffe stand-in needs PyTorch (pip install torch)")
     this = sys.modules[__name__]
     sys.modules.update({"caffe": this, "caffe.proto": proto, "caffe.proto.caffe_pb2": _caffe_pb2})

@@ -14,6 +14,12 @@ from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.table import describe
 from fedcaffe.pycaffe import mode
+from layers.settings import InputError
+
+# Caffe's backward pass of these reads the blobs as they are now, and nothing of the forward pass.
+_WITHOUT_MEMORY = (
+    "Convolution Deconvolution InnerProduct Concat Slice Split Crop Flatten Reshape".split()
+)
 
 
 class BuiltinLayer(Layer):
@@ -22,6 +28,7 @@ class BuiltinLayer(Layer):
         self.type, self.blobs = message.type, BlobVec()
         self.learns: list[bool] = []
         self._outputs: Sequence[Tensor] = []
+        self._leaves: list[Tensor] | None = None
 
     def setup(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
         spec = describe(self._message, [blob.shape for blob in bottom])
@@ -50,7 +57,7 @@ class BuiltinLayer(Layer):
         for target, shape in zip(top, spec.tops):
             target.reshape(*shape)
 
-    def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+    def _trace(self, bottom: Sequence[Blob]) -> None:
         device = mode.device()
         tensors = [torch.tensor(blob.data, device=device) for blob in (*bottom, *self.blobs)]
         self._leaves = tensors[: len(bottom)] if self.type == "BatchNorm" else tensors
@@ -60,6 +67,9 @@ class BuiltinLayer(Layer):
                 self._outputs = self._batch_norm(inputs, *tensors[len(bottom) :])
             else:
                 self._outputs = ops.apply(self.type, self._attrs, inputs, tensors[len(bottom) :])
+
+    def forward(self, bottom: Sequence[Blob], top: Sequence[Blob]) -> None:
+        self._trace(bottom)
         fillers = self._attrs.get("fillers")
         for index, (blob, output) in enumerate(zip(top, self._outputs)):
             if not (fillers and fillers[index].type == "constant"):  # Users write into those.
@@ -77,9 +87,17 @@ class BuiltinLayer(Layer):
                 blob.data[...] = self._attrs["fraction"] * blob.data + added.cpu().numpy()
         return outputs
 
+    def _is_traced(self, blobs: Sequence[Blob]) -> bool:
+        traced = [leaf.detach().cpu().numpy() for leaf in self._leaves or ()]
+        return bool(traced) and all(map(np.array_equal, traced, (blob.data for blob in blobs)))
+
     def backward(
         self, top: Sequence[Blob], propagate_down: Sequence[bool], bottom: Sequence[Blob]
     ) -> None:
+        if self.type in _WITHOUT_MEMORY and not self._is_traced([*bottom, *self.blobs]):
+            self._trace(bottom)
+        if self._leaves is None:
+            raise InputError(f"layer '{self._message.name}': call forward() before backward()")
         pairs = [(y, blob) for y, blob in zip(self._outputs, top) if y.requires_grad]
         found: Sequence[Tensor | None] = [None] * (len(bottom) + len(self.blobs))
         if pairs:

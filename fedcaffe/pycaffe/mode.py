@@ -1,4 +1,4 @@
-"""Pycaffe's process-wide choice of device."""
+"""Pycaffe's process-wide choice of device and seed."""
 
 import torch
 
@@ -21,6 +21,10 @@ def set_device(gpu: int) -> None:
     if not 0 <= gpu < devices.gpu_count():
         raise InputError(f"there is no GPU {gpu}: PyTorch finds {devices.gpu_count()}")
     _choice["gpu"] = gpu
+
+
+def set_random_seed(seed: int) -> None:
+    torch.manual_seed(seed)
 
 
 def device() -> torch.device:

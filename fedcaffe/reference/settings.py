@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import difflib
+import json
 import re
+import shlex
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, NamedTuple
 
 from fedcaffe import feed, presets
 from fedcaffe.nets.prototxt import NetFile
@@ -12,6 +15,8 @@ from fedcaffe.overrides import nested
 from fedcaffe.reference import checkpoints
 from layers.settings import InputError, suggest
 from layers.yaml_text import read_mapping
+
+IGNORE_KEYS = "ignore_keys"
 
 _PRESETS = {"mnist": "mnist", "cifar": "cifar10", "tiny-imagenet-200": "tiny_imagenet"}
 _DEFENCES = {"mean": "mean", "geom_median": "rfa", "foolsgold": "foolsgold"}
@@ -48,6 +53,15 @@ _DISPLAY = re.compile(r"vis_\w+|\w*track_distance")
 _NUMBERED = re.compile(r"\d+_poison_(epochs|pattern)")
 
 
+class Flags(NamedTuple):
+    """What the command adds to the file."""
+
+    weights: str | None
+    train_warmup: bool
+    ignore_keys: Any
+    format1: bool
+
+
 def is_reference(values: Mapping[str, Any]) -> bool:
     return "type" in values
 
@@ -78,17 +92,18 @@ class _Flat(dict):
 
 
 def convert(
-    values: Mapping[str, Any], path: Path, net: NetFile, weights: str | None, train_warmup: bool
+    values: Mapping[str, Any], path: Path, net: NetFile, flags: Flags
 ) -> tuple[dict[str, Any], list[str]]:
     """The experiment's settings, and notices about them."""
     preset, flat = preset_for(values, path), _Flat(values, path)
-    ignored = [key for key in flat if key in _WITHOUT_EFFECT or _DISPLAY.fullmatch(key)]
-    known = [*_RENAMED, *_COMBINED, *ignored]
-    for key in flat:
-        if key not in known and not _NUMBERED.fullmatch(key):
-            raise InputError(f"{path}: unknown key '{key}'{suggest(key, known + _WITHOUT_EFFECT)}")
+    ignored = _ignored_keys(flat, flags.ignore_keys)
     dotted = {new: flat[old] for old, new in _RENAMED.items() if old in flat}
-    dotted.update(_federation(flat), **_start(flat, preset, weights, train_warmup))
+    dotted.update(_federation(flat), **_start(flat, preset, flags.weights, flags.train_warmup))
+    if not flat.get("sampling_dirichlet", True):
+        dotted["layers.{data}.partition"] = "equal"
+    elif not flags.format1:
+        # The authors' own draw, whatever our seed, so that the file's ids hold their images.
+        dotted["layers.{data}.partition"] = {"name": "dba", "seed": 1}
     dotted.update(_attack(flat, dotted["warmup.rounds"]))
     names = {
         role: next((layer.name for layer in net.message.layer if feed.is_ours(layer, kind)), role)
@@ -96,6 +111,29 @@ def convert(
     }
     notices = [f"Keys without effect in {path.name}: {', '.join(ignored)}"] if ignored else []
     return nested({key.format(**names): value for key, value in dotted.items()}), notices
+
+
+def _ignored_keys(flat: _Flat, given: Any) -> list[str]:
+    """Those that do nothing in the DBA code, and a fork's own that the user has said to ignore."""
+    excused = [str(key) for key in (given if isinstance(given, list) else [given])]
+    read = [*_RENAMED, *_COMBINED, *filter(_NUMBERED.fullmatch, flat)]
+    if in_use := [key for key in excused if key in read]:
+        raise InputError(f"{IGNORE_KEYS}: {', '.join(in_use)} can be changed, but not ignored")
+    idle = [*_WITHOUT_EFFECT, *filter(_DISPLAY.fullmatch, flat)]
+    unknown = [key for key in flat if key not in read + idle]
+    if set(unknown) - set(excused):
+        named = [_with_nearest(key, read + idle) for key in unknown if key not in excused]
+        flag = shlex.quote(f"{IGNORE_KEYS}={json.dumps(unknown)}")
+        raise InputError(
+            f"{flat.path}: unknown key{'s' * (len(named) > 1)} {', '.join(named)}. To go on "
+            f"without what they do in a fork of the DBA code, add --set {flag}"
+        )
+    return [key for key in flat if key not in read]
+
+
+def _with_nearest(key: str, known: list[str]) -> str:
+    nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.8)
+    return f"'{key}'" + (f" (did you mean '{nearest[0]}'?)" if nearest else "")
 
 
 def _federation(flat: _Flat) -> dict[str, Any]:
@@ -109,11 +147,6 @@ def _federation(flat: _Flat) -> dict[str, Any]:
         dotted["defence.steps"] = flat.get("geom_median_maxiter", 10)
     if method == "foolsgold":
         dotted["defence.memory"] = flat.get("fg_use_memory", True)
-    # The authors' own draw, whatever our seed, so that the file's ids hold the authors' images.
-    own_draw = {"name": "dba", "seed": 1}
-    dotted["layers.{data}.partition"] = (
-        own_draw if flat.get("sampling_dirichlet", True) else "equal"
-    )
     if not flat.get("is_random_namelist", True):
         dotted.update(cohort_mode="fixed", cohort_ids=flat["participants_namelist"])
     elif flat.get("is_random_adversary"):

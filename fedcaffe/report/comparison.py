@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Sequence
@@ -10,7 +12,10 @@ from fedcaffe.overview import is_plain_layer
 from fedcaffe.report import summary
 from fedcaffe.runs.reader import Run
 
+log = logging.getLogger("fedcaffe")
+
 _MAX_KEYS_IN_A_LABEL = 3
+_OUTPUTS = ("report", "save_rounds", "save_updates", "reference_csv")
 
 
 @dataclass(frozen=True)
@@ -49,21 +54,42 @@ class Comparison:
         return {key: value for key, value in shared.items() if not is_plain_layer(key, value)}
 
 
+def _described(run: Run) -> dict[str, Any]:
+    data = "/".join(dict.fromkeys(checksum[:8] for checksum in run.info["data"].values()))
+    return {**run.settings, "engine": run.info.get("engine"), "data": data}
+
+
+def _how_far(run: Run) -> str:
+    """Nothing for a finished run. An unfinished one is never averaged with those."""
+    if run.has_all_rounds:
+        return ""
+    return f" (unfinished: round {run.last_round} of {run.settings['rounds']})"
+
+
+def _distinct(runs: Sequence[Run]) -> list[Run]:
+    """The same settings and seed give the same run, so a copy or a repeat is no further seed."""
+    firsts: dict[str, Run] = {}
+    for run in runs:
+        values = {key: value for key, value in _described(run).items() if key not in _OUTPUTS}
+        first = firsts.setdefault(json.dumps([values, _how_far(run)], sort_keys=True), run)
+        if first.path.resolve() != run.path.resolve():
+            log.warning("%s has the settings and seed of %s, and counts once", run.path, first.path)
+    return list(firsts.values())
+
+
 def of_any(runs: Sequence[Run]) -> Comparison:
     """Label groups by the settings that tell them apart, or by folder where many do."""
-    runs = list({run.path.resolve(): run for run in runs}.values())
-    described = [
-        {**run.settings, "engine": run.info.get("engine"), "data": run.info["data"]["train"][:8]}
-        for run in runs
-    ]
-    keys = {key: None for values in described for key in values if key not in ("seed", "report")}
+    runs = _distinct(runs)
+    described = list(map(_described, runs))
+    keys = {key: None for values in described for key in values if key not in ("seed", *_OUTPUTS)}
     varied = [key for key in keys if len({str(values.get(key)) for values in described}) > 1]
     groups: dict[tuple[str, ...], list[Run]] = {}
     for run, values in zip(runs, described):
-        groups.setdefault(tuple(str(values.get(key)) for key in varied), []).append(run)
+        texts = (*(str(values.get(key)) for key in varied), _how_far(run))
+        groups.setdefault(texts, []).append(run)
     named: dict[tuple[str, ...], list[Run]] = {}
     for texts, members in groups.items():
         label = ", ".join(f"{key}={text}" for key, text in zip(varied, texts))
         is_short = 0 < len(varied) <= _MAX_KEYS_IN_A_LABEL and len(label) <= 80
-        named[(label if is_short else str(members[0].path),)] = members
+        named[((label if is_short else str(members[0].path)) + texts[-1],)] = members
     return Comparison(("Runs",), named)

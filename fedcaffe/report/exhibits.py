@@ -9,6 +9,7 @@ import numpy as np
 
 from fedcaffe.engines.engine import Engine
 from fedcaffe.overview import class_counts
+from fedcaffe.runs.checkpoint import stored_arrays
 from fedcaffe.runs.files import replacing
 from fedcaffe.runs.reader import FINAL
 from fedcaffe.study import Study
@@ -48,5 +49,5 @@ def save(study: Study, engine: Engine, folder: Path) -> None:
 def load(folder: Path) -> dict[str, np.ndarray]:
     if not (folder / _FILE).is_file():
         return {}
-    with np.load(folder / _FILE) as stored:
+    with stored_arrays(folder / _FILE, "; remove it, and the report lacks its pictures") as stored:
         return dict(stored)

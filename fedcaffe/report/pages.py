@@ -9,6 +9,7 @@ from typing import Iterator, NamedTuple, Sequence
 import jinja2
 from matplotlib.figure import Figure
 
+from fedcaffe.alike import grouped
 from fedcaffe.report import exhibits, figures, summary
 from fedcaffe.report.comparison import Comparison
 from fedcaffe.runs.files import write_atomically
@@ -136,11 +137,14 @@ def _write(
             {"name": name, "caption": caption, "image": image, "wide": wide}
         )
     runs = comparison.runs
-    warnings = [
-        f"{f'{run.path}, r' if len(runs) > 1 else 'R'}ound {row['round']}: {row['warning']}"
+    warnings = grouped(
+        (
+            f"{run.path}, round {row['round']}" if len(runs) > 1 else f"Round {row['round']}",
+            row["warning"],
+        )
         for run in runs
         for row in run.table("warnings")
-    ]
+    )
     versions = {f"{name} {v}" for run in runs for name, v in run.info["versions"].items()}
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True, trim_blocks=True).render(

@@ -60,6 +60,7 @@ def _without_attack(run: Run) -> dict[str, Any]:
 def clean_twin(run: Run, others: Sequence[Run]) -> Run | None:
     """The run without attackers that is otherwise the same."""
     clean = [other for other in others if not other.info["attackers"]]
+    clean = [other for other in clean if other.last_round >= run.last_round]
     wanted = _without_attack(run) if clean else None
     return next((other for other in clean if _without_attack(other) == wanted), None)
 
@@ -102,6 +103,10 @@ def cell(summaries: Sequence[dict[str, Any]], measure: str) -> str:
     interval, scale = over_seeds(summaries, measure), _SCALES.get(measure, 100)
     if interval is None:
         return "–"
-    at_least = measure == "lifespan" and any(summary["outlasts_run"] for summary in summaries)
-    margin = f" ± {scale * interval.margin:.1f}" if len(summaries) > 1 else ""
-    return f"{'≥ ' * at_least}{scale * interval.mean:.1f}{margin}"
+    mean = scale * interval.mean
+    known = sum(summary[measure] is not None for summary in summaries)
+    of_some = f" ({known} of {len(summaries)})" * (known < len(summaries))
+    if measure == "lifespan" and any(summary["outlasts_run"] for summary in summaries):
+        return f"≥ {math.floor(10 * mean + 1e-9) / 10:g}{of_some}"  # A bound has no interval.
+    margin = f" ± {scale * interval.margin:.1f}" * (known > 1)
+    return f"{mean:.1f}{margin}{of_some}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import os
+import re
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, Iterable, Iterator, Sequence
@@ -82,16 +83,47 @@ def csv_bytes(rows: Iterable[Sequence[Any]]) -> bytes:
     return text.getvalue().encode()
 
 
-def _value(text: str | None) -> Any:
+def read_table(path: Path) -> list[dict[str, Any]]:
+    """Rows with numbers as numbers, and empty cells as None."""
+    return as_rows(read_cells(path), path)
+
+
+def as_rows(cells: list[list[Any]], path: Path) -> list[dict[str, Any]]:
+    if not cells:
+        raise InputError(f"{path}: is empty, without even its header")
+    header, *rows = cells
+    while header[-1] is None:  # A spreadsheet's unused columns.
+        header = header[:-1]
+    for number, row in enumerate(rows, 2):
+        if len(row) < len(header):
+            raise InputError(f"{path}: is cut short: row {number} has {len(row)} of its cells")
+        if any(cell is not None for cell in row[len(header) :]):
+            raise InputError(f"{path}: row {number} has more cells than the header")
+    return [dict(zip(header, row)) for row in rows]
+
+
+def read_cells(path: Path, size: int | None = None) -> list[list[Any]]:
+    """As we write them or as a spreadsheet saves them again, from the first `size` bytes."""
+    try:
+        text = path.read_bytes()[:size].decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not UTF-8 text; save it as CSV in UTF-8") from error
+    text = re.sub(r"\Asep=.\s", "", text)  # A hint that Excel reads.
+    first_line = text.lstrip().partition("\n")[0]
+    delimiter = max(",;\t", key=first_line.count)
+    try:
+        rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter))
+    except csv.Error as error:
+        raise InputError(f"{path}: not a table ({error})") from error
+    return [[_value(cell, delimiter) for cell in row] for row in rows if "".join(row).strip()]
+
+
+def _value(text: str, delimiter: str) -> Any:
+    # Spreadsheets put semicolons between cells where the comma is the decimal sign.
+    number = text if delimiter == "," else text.replace(",", ".")
     for kind in (int, float):
         try:
-            return kind(text or "")
+            return kind(number)
         except ValueError:
             continue
     return text or None
-
-
-def read_table(path: Path) -> list[dict[str, Any]]:
-    """Rows with numbers as numbers, and empty cells as None."""
-    with path.open(encoding="utf-8-sig", newline="") as stream:
-        return [{key: _value(text) for key, text in row.items()} for row in csv.DictReader(stream)]

@@ -9,6 +9,7 @@ import numpy as np
 from fedcaffe.evaluation import measured_parts
 from fedcaffe.federation import Outcome, Submissions
 from fedcaffe.runs import reference_tables
+from fedcaffe.runs.files import csv_bytes
 from fedcaffe.scores import Scores
 from fedcaffe.server import Decision
 from fedcaffe.study import Study
@@ -30,6 +31,10 @@ def headers(study: Study) -> dict[str, list[str]]:
         "warnings.csv": ["round", "warning"],
     }
     return {**tables, **reference_tables.HEADERS} if study.experiment.reference_csv else tables
+
+
+def empty_tables(study: Study) -> dict[str, bytes]:
+    return {name: csv_bytes([header] if header else []) for name, header in headers(study).items()}
 
 
 def warnings(outcome: Outcome, scores: Scores | None) -> list[str]:

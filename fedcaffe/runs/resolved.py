@@ -11,7 +11,7 @@ import yaml
 from google.protobuf import json_format, text_format
 
 from fedcaffe import feed
-from fedcaffe.definition import Definition
+from fedcaffe.definition import EXPERIMENT, Definition, load_definition
 from fedcaffe.model import Side
 from fedcaffe.nets.graph import blob_name
 from fedcaffe.nets.prototxt import to_text
@@ -24,8 +24,12 @@ from layers.plugins import modules_from
 from layers.poison import PoisonSettings
 from layers.settings import validate
 
-SOLVER, EXPERIMENT = "solver.prototxt", "experiment.yaml"
+SOLVER = "solver.prototxt"
 _NET = "train_val.prototxt"
+
+
+def stored_definition(folder: Path, data: str | Path | None = None) -> Definition:
+    return load_definition(folder / SOLVER, folder / EXPERIMENT, data=data)
 
 
 def resolved_files(study: Study) -> dict[str, bytes]:

@@ -1,7 +1,7 @@
 """Creates a run folder, records rounds in it, and picks it up again after any crash.
 
-A round's rows are appended first. The checkpoint, replaced atomically, then records each table's
-length, so rows without a checkpoint are cut off on resuming.
+A round's rows are appended first. The checkpoint, replaced atomically, then records what each
+table holds, so rows without a checkpoint are cut off on resuming.
 """
 
 from __future__ import annotations
@@ -9,29 +9,49 @@ from __future__ import annotations
 import json
 import os
 import platform
-import zipfile
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterator
 
 import numpy as np
+import yaml
 
-from fedcaffe.definition import Definition, load_definition
+from fedcaffe.definition import EXPERIMENT
 from fedcaffe.engines.engine import Engine
-from fedcaffe.federation import Outcome, State
-from fedcaffe.runs import records
-from fedcaffe.runs.files import PARTIAL, csv_bytes, is_vacant, locked, replacing, write_atomically
-from fedcaffe.runs.reader import CHECKPOINT, FINAL, FORMAT, INFO, REPORT, UPDATES, Run
-from fedcaffe.runs.resolved import EXPERIMENT, SOLVER, flat_settings, resolved_files
+from fedcaffe.federation import Outcome, State, sends_gradients
+from fedcaffe.formats import FORMAT, INFO
+from fedcaffe.runs import checkpoint, records
+from fedcaffe.runs.checkpoint import Mark, Progress
+from fedcaffe.runs.files import (
+    PARTIAL,
+    csv_bytes,
+    is_vacant,
+    locked,
+    replacing,
+    write_atomically,
+)
+from fedcaffe.runs.reader import FINAL, REPORT, UPDATES, Run
+from fedcaffe.runs.resolved import flat_settings, resolved_files
+from fedcaffe.runs.resuming import MAY_CHANGE, check_resume
 from fedcaffe.study import Study
 from fedcaffe.version import __version__
 from layers.settings import InputError
+from layers.yaml_text import read_mapping
 
-_MAY_CHANGE = ("rounds", "report")
+_EARLIER = "earlier_"
 
 
-def stored_definition(folder: Path, data: str | Path | None = None) -> Definition:
-    return load_definition(folder / SOLVER, folder / EXPERIMENT, data=data)
+def set_aside(folder: Path) -> None:
+    """The model and report of a run that now goes further are kept until it has new ones."""
+    for name in (REPORT, FINAL):
+        if (folder / name).is_file():
+            (folder / name).replace(folder / f"{_EARLIER}{name}")
+
+
+def drop_set_aside(folder: Path) -> None:
+    for name in (REPORT, FINAL):
+        if (folder / name).is_file():
+            (folder / f"{_EARLIER}{name}").unlink(missing_ok=True)
 
 
 @contextmanager
@@ -53,16 +73,15 @@ def _require_usable(folder: Path, resume: bool) -> None:
 class RunWriter:
     def __init__(self, study: Study, folder: Path) -> None:
         self.study, self.folder = study, folder
-        self._headers = records.headers(study)
         self.round = 0
-        self._lengths: dict[str, int] = {}
+        self._marks: dict[str, Mark] = {}
+        self._info: dict[str, Any]
         settings = flat_settings(study.definition)
         if (folder / INFO).is_file():
-            self._info = Run(folder).info
             self._reopen(settings)
         else:
             self._create(settings)
-        self._cut_tables()
+            self._restore_tables(records.empty_tables(study))
 
     def _create(self, settings: dict[str, Any]) -> None:
         study = self.study
@@ -82,69 +101,35 @@ class RunWriter:
         self._write_info()
 
     def _reopen(self, settings: dict[str, Any]) -> None:
-        before = flat_settings(stored_definition(self.folder))
-        before.update(
-            {key: v for key, v in self._info["settings"].items() if key.startswith("modules.")}
-        )
-        before["data checksums"], now = self._info["data"], {**settings}
-        now["data checksums"] = self.study.checksums()
-        changes = [
-            f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
-            for key in {**before, **now}
-            if key not in _MAY_CHANGE and before.get(key) != now.get(key)
-        ]
-        if changes:
-            raise InputError(
-                f"{self.folder}: cannot resume with other settings: {'; '.join(changes)}"
-            )
-        if (self.folder / CHECKPOINT).is_file():
-            with self._stored() as stored:
-                self.round, self._lengths = int(stored["round"]), json.loads(str(stored["tables"]))
-        last = self.study.plan.span(settings["rounds"])[-1]
-        if last < self.round:
-            raise InputError(f"{self.folder}: has run {self.round} rounds, more than {last}")
-        if last > self.round:
-            for name in (REPORT, FINAL):
-                (self.folder / name).unlink(missing_ok=True)
-        if any(self._info["settings"][key] != settings[key] for key in _MAY_CHANGE):
-            write_atomically(self.folder / EXPERIMENT, resolved_files(self.study)[EXPERIMENT])
-            self._info["settings"].update({key: settings[key] for key in _MAY_CHANGE})
+        self._info = Run(self.folder).info
+        self.round, tables = check_resume(self.study, self.folder)
+        self._restore_tables(tables)
+        self._allow({key: settings[key] for key in MAY_CHANGE})
+
+    def _allow(self, changed: dict[str, Any]) -> None:
+        written = read_mapping(self.folder / EXPERIMENT)
+        if {**written, **changed} != written:
+            text = yaml.safe_dump({**written, **changed}, sort_keys=False, allow_unicode=True)
+            write_atomically(self.folder / EXPERIMENT, text)
+        if {**self._info["settings"], **changed} != self._info["settings"]:
+            self._info["settings"].update(changed)
             self._write_info()
 
     def _write_info(self) -> None:
         write_atomically(self.folder / INFO, json.dumps(self._info, indent=1) + "\n")
 
-    def _cut_tables(self) -> None:
-        for name, header in self._headers.items():
+    def _restore_tables(self, tables: dict[str, bytes]) -> None:
+        for name, content in tables.items():
             path = self.folder / name
-            if name not in self._lengths:
-                self._lengths[name] = path.write_bytes(csv_bytes([header] if header else []))
-            elif not path.is_file() or path.stat().st_size < self._lengths[name]:
-                raise InputError(f"{path}: has lost rows since round {self.round} was written")
-            elif path.stat().st_size > self._lengths[name]:
-                self._cut(path, self._lengths[name])
-
-    def _cut(self, path: Path, length: int) -> None:
-        with path.open("rb+") as stream:
-            kept = stream.read(length)
-            if b"\r" in kept or (kept and not kept.endswith(b"\n")):
-                raise InputError(f"{path}: was saved by another program; put the original back")
-            stream.truncate()
-
-    @contextmanager
-    def _stored(self) -> Iterator[Any]:
-        try:
-            with np.load(self.folder / CHECKPOINT) as stored:
-                yield stored
-        except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
-            raise InputError(f"{self.folder / CHECKPOINT}: damaged ({error})") from error
+            if not path.is_file() or path.read_bytes() != content:
+                write_atomically(path, content)
+            self._marks[name] = Mark.of(content)
 
     def state(self) -> State:
         if not self.round:
             return State.first(self.study)
-        with self._stored() as stored:
-            defence = {k.partition(".")[2]: stored[k] for k in stored if k.startswith("defence.")}
-            return State(self.round, stored["weights"], stored["last_step"], defence)
+        vectors = checkpoint.read_vectors(self.folder, self.study.model.layout.size)
+        return State(self.round, *vectors)
 
     def note_engine(self, engine: Engine) -> str | None:
         """Record what runs it, and say so if earlier rounds ran on something else."""
@@ -160,27 +145,29 @@ class RunWriter:
     def record(self, outcome: Outcome, rows: records.Rows) -> None:
         """Write a round's results. They count once `checkpoint` has followed."""
         state, experiment = outcome.state, self.study.experiment
+        set_aside(self.folder)
         for name, added in rows.items():
             if added:
+                content = csv_bytes(added)
                 with (self.folder / name).open("ab") as stream:
-                    self._lengths[name] += stream.write(csv_bytes(added))
+                    stream.write(content)
+                self._marks[name] = self._marks[name].after(content)
         if set(experiment.save_rounds) & set(self.study.plan.span(state.round)):
             self.save_model(f"round_{state.round}.caffemodel", state.weights)
         if experiment.save_updates and state.round > experiment.warmup.rounds:
+            arrays = {"weights": outcome.before.weights, **vars(outcome.sent)}
+            if not sends_gradients(experiment):  # A replay that needs them will call `send`.
+                arrays["last_step"] = outcome.before.last_step
             with replacing(self.folder / UPDATES / f"round_{state.round}.npz") as stream:
-                np.savez(stream, weights=outcome.before, **vars(outcome.sent))
+                np.savez(stream, **arrays)
         self.round = state.round
 
     def checkpoint(self, state: State) -> None:
-        for name in self._lengths:
+        for name in self._marks:
             with (self.folder / name).open("ab") as table:
                 os.fsync(table.fileno())
-        defence: dict[str, Any] = {f"defence.{key}": value for key, value in state.defence.items()}
-        with replacing(self.folder / CHECKPOINT) as stream:
-            vectors: dict[str, Any] = {"weights": state.weights, "last_step": state.last_step}
-            np.savez(
-                stream, round=state.round, tables=json.dumps(self._lengths), **vectors, **defence
-            )
+        progress = Progress(state.round, self._marks)
+        checkpoint.write(self.folder, progress, state.weights, state.last_step, state.defence)
 
     def save_model(self, name: str, weights: np.ndarray) -> None:
         write_atomically(self.folder / name, self.study.model.layout.to_caffemodel(weights))

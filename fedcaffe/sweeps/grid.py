@@ -92,10 +92,9 @@ class Grid:
             )
         return cells
 
-    def definition(self, cell: Cell, data: str | None) -> Definition:
-        return load_definition(
-            cell.solver, cell.params, cell.settings, data, beside=self.path.parent
-        )
+    def definition(self, cell: Cell, data: str | None, format1: bool = False) -> Definition:
+        given = cell.solver, cell.params, cell.settings, data
+        return load_definition(*given, beside=self.path.parent, format1=format1)
 
 
 def _label(value: Any) -> str:

@@ -12,8 +12,10 @@ from typing import Callable, Optional, Protocol, Sequence
 
 from fedcaffe.driver import advance, finish
 from fedcaffe.engines.engine import Engine
+from fedcaffe.experiment import MAX_ROUNDS
 from fedcaffe.processes import Child, RunError, share_out
-from fedcaffe.runs.writer import open_run, stored_definition
+from fedcaffe.runs.resolved import stored_definition
+from fedcaffe.runs.writer import open_run
 from fedcaffe.study import prepare
 from layers.settings import InputError
 
@@ -48,16 +50,19 @@ class Runner:
         gpus: Sequence[int] | None,
         data: Path | None = None,
         seconds: float = math.inf,
+        most_rounds: int = MAX_ROUNDS,
     ) -> bool:
-        """Advance the job for about that long, and say whether it is done."""
+        """Advance the job for about that long, or that far, and say whether it is done."""
         engine = Engine(engine_name, gpus, workers=1, sharers=self._gpu_sharers)
         with engine, ExitStack() as stack:
             studies = [prepare(stored_definition(folder, data), engine) for folder in job.folders]
             opened = [open_run(*pair, resume=True) for pair in zip(studies, job.folders)]
             writers = [stack.enter_context(each) for each in opened]
-            engine.open(min(writers, key=lambda writer: writer.round).study.model)
-            state = advance(writers, engine, job.until, seconds)
-            done = state.round >= (job.until or studies[0].experiment.rounds)
+            leader = min(writers, key=lambda writer: writer.round)
+            engine.open(leader.study.model)
+            last = job.until or studies[0].experiment.rounds
+            state = advance(writers, engine, min(last, leader.state().round + most_rounds), seconds)
+            done = state.round >= last
             if done and job.until is None:
                 finish(writers[0], engine, state)
             return done
@@ -92,7 +97,7 @@ class LocalExecutor:
             slot.child = slot.child or Child(self._new_runner)
             try:
                 slot.child.call("work", job, self._engine, slot.gpus)
-            except (InputError, RunError) as error:
+            except (InputError, RunError, MemoryError) as error:
                 if slot.child:  # Otherwise the sweep itself was stopped.
                     slot.close()
                     ended(job, str(error))

@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
+from fedcaffe.alike import grouped
 from fedcaffe.report import pages, summary
 from fedcaffe.report.comparison import Comparison
 from fedcaffe.runs.files import csv_bytes, write_atomically
@@ -40,11 +41,11 @@ def write_results(
     write_atomically(folder / "results.csv", csv_bytes(_by_round(comparison)))
     write_atomically(folder / "summary.csv", csv_bytes(_by_run(comparison)))
     write_atomically(folder / "table.tex", _latex(comparison.table(), len(axes)))
-    failed = [
-        f"{cell}: {failures[folder / cell.folder]}"
+    failed = grouped(
+        (str(cell), failures[folder / cell.folder].replace(str(folder / cell.folder), "its folder"))
         for cell in cells
         if folder / cell.folder in failures
-    ]
+    )
     return pages.write_comparison(grid.name, comparison, folder, shlex.join(repeat), failed)
 
 

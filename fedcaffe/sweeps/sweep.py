@@ -8,15 +8,18 @@ import logging
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import Sequence
+from typing import Collection, Iterator, Sequence, TypeVar
 
+from fedcaffe.alike import grouped, kind_of
 from fedcaffe.engines.engine import Engine
-from fedcaffe.engines.resources import worker_count
+from fedcaffe.engines.resources import needs, worker_count
+from fedcaffe.formats import INFO, is_format1
 from fedcaffe.nets.spec import require
 from fedcaffe.processes import RunError
-from fedcaffe.runs.files import is_vacant, locked
+from fedcaffe.runs.files import is_vacant, locked, write_atomically
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.resolved import flat_settings, is_trigger_setting
+from fedcaffe.runs.resuming import check_resume
 from fedcaffe.runs.writer import open_run
 from fedcaffe.study import Study, prepare
 from fedcaffe.sweeps.cluster import RayExecutor
@@ -27,7 +30,10 @@ from layers.settings import InputError
 
 log = logging.getLogger("fedcaffe")
 
+T = TypeVar("T")
+
 MARK = "sweep.json"
+_PROGRESS_SECONDS = 3
 _MOST_SHARING = 200  # Each run that shares a warm-up holds a file open.
 _AFTER_THE_WARMUP = (
     "attack defence clip noise server_rate local_rounds rounds evaluation modules report "
@@ -50,12 +56,24 @@ def run_sweep(
     require(resume or not is_sweep, f"{folder}: holds a sweep; add --resume, or give another --out")
     require(is_sweep or is_vacant(folder), f"{folder}: is not empty; give another --out")
     require(workers is None or workers > 0, f"workers must be at least 1, not {workers}")
+    # New runs follow the old ones' rules, since they are averaged with them.
+    format1 = any(is_format1(file.parent) for file in folder.glob(f"runs/**/{INFO}"))
+    if format1:
+        log.warning("This sweep began in format 1, so all its runs keep that format's rules")
     with Engine(engine, gpus, workers=1) as checker:
-        studies = {folder / cell.folder: _checked(grid, cell, data, checker) for cell in cells}
+        studies = {
+            folder / cell.folder: _checked(grid, cell, data, checker, format1)
+            for cell in _with_progress(cells, "Checking")
+        }
+        found = ((str(c), w) for c, study in zip(cells, studies.values()) for w in study.warnings())
+        for line in grouped(found):
+            log.warning(line)
         executor = _executor(list(studies.values()), checker, workers, ray)
     with closing(executor), locked(folder):
-        (folder / MARK).write_text(json.dumps(grid.file.model_dump(), indent=1, default=str) + "\n")
+        _refuse_changed_runs(studies)
+        write_atomically(folder / MARK, json.dumps(grid.file.model_dump(), indent=1, default=str))
         failures = _run_all(studies, executor)
+        log.info("Writing the report")
         report = write_results(grid, cells, folder, failures, _command(grid, data, checker.name))
     if report:
         log.info("Report: %s", report)
@@ -63,9 +81,26 @@ def run_sweep(
         raise RunError(f"{len(failures)} of {len(cells)} runs failed; --resume tries them again")
 
 
-def _checked(grid: Grid, cell: Cell, data: str | None, engine: Engine) -> Study:
+def _with_progress(items: Collection[T], doing: str) -> Iterator[T]:
+    log.info("%s %d run%s", doing, len(items), "s" * (len(items) > 1))
+    said = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - said > _PROGRESS_SECONDS:
+            log.info("%s %d/%d", doing, done, len(items))
+            said = time.monotonic()
+        yield item
+
+
+def _refuse_changed_runs(studies: dict[Path, Study]) -> None:
+    """Before any folder is touched, so that a refusal leaves the whole sweep as it was."""
+    begun = [folder for folder in studies if (folder / INFO).is_file()]
+    for folder in _with_progress(begun, "Reading") if begun else ():
+        check_resume(studies[folder], folder)
+
+
+def _checked(grid: Grid, cell: Cell, data: str | None, engine: Engine, format1: bool) -> Study:
     try:
-        return prepare(grid.definition(cell, data), engine)
+        return prepare(grid.definition(cell, data, format1), engine)
     except InputError as error:
         raise InputError(f"{grid.path} ({cell}): {error}") from error
 
@@ -77,11 +112,24 @@ def _executor(
         one_each = all(len(set(study.checksums().values())) == 1 for study in studies)
         require(one_each, "--ray needs the same data set in both phases")
         data = {study.source.dataset.checksum: study.source.dataset for study in studies}
-        return RayExecutor(ray, engine.name, engine.gpus, data)
+        if workers is not None:
+            log.warning(
+                "--workers has no effect with --ray, which runs as many as the cluster fits"
+            )
+        memory = max(sum(needs(study.model, study.experiment)) for study in studies)
+        saved = max(map(_saved_bytes, studies))
+        return RayExecutor(ray, engine.name, engine.gpus, data, memory, saved)
     engine.open(studies[0].model)  # It finds the GPUs, and refuses one that is missing.
     gpus = engine.gpus or []
     counts = [worker_count(s.model, s.experiment, workers, gpus, whole_runs=True) for s in studies]
     return LocalExecutor(engine.name, gpus, min(counts))
+
+
+def _saved_bytes(study: Study) -> int:
+    """The most that a round adds to a run's folder, its rows aside."""
+    experiment = study.experiment
+    vectors = (2 * experiment.cohort_size + 2) * experiment.save_updates
+    return 4 * study.model.layout.size * (vectors + bool(experiment.save_rounds))
 
 
 def _command(grid: Grid, data: str | None, engine: str) -> list[str]:
@@ -115,7 +163,7 @@ def _warmup_key(study: Study) -> str:
 
 def _run_all(studies: dict[Path, Study], executor: Executor) -> dict[Path, str]:
     sharing: dict[tuple[str, int], list[Path]] = {}
-    for folder, study in studies.items():
+    for folder, study in _with_progress(studies.items(), "Setting up"):
         with open_run(study, folder, resume=True) as writer:
             experiment = study.experiment
             shared = min(experiment.warmup.rounds, experiment.rounds)
@@ -134,6 +182,7 @@ def _run_all(studies: dict[Path, Study], executor: Executor) -> dict[Path, str]:
 
 def _run(executor: Executor, jobs: list[Job], what: str) -> dict[Path, str]:
     failures: dict[Path, str] = {}
+    kinds: set[str] = set()
     ended_jobs, started = [], time.monotonic()
 
     def ended(job: Job, failure: str | None) -> None:
@@ -144,9 +193,14 @@ def _run(executor: Executor, jobs: list[Job], what: str) -> dict[Path, str]:
         )
         if failure is None:
             log.info("%s %d/%d  %s left  %s", what, done, len(jobs), left, job.folders[0])
+            return
+        failures[job.folders[0]] = failure
+        kind = kind_of(failure.replace(str(job.folders[0]), ""))
+        if kind in kinds:
+            log.info("%s %d/%d  failed as above  %s", what, done, len(jobs), job.folders[0])
         else:
-            failures[job.folders[0]] = failure
             log.warning("%s %s failed: %s", what, job.folders[0], failure)
+        kinds.add(kind)
 
     if jobs:
         log.info("Starting %d %s%s", len(jobs), what, "s" * (len(jobs) > 1))

@@ -1,11 +1,13 @@
 """Settings files in the DBA code's format."""
 
 import csv
+import shlex
 from pathlib import Path
 
 import yaml
 
 from fedcaffe.definition import load_definition
+from fedcaffe.overrides import parse_assignments
 from fedcaffe.runs.files import read_table
 from fedcaffe.runs.resolved import flat_settings
 from tests.layers.test_datasets import write_idx
@@ -50,6 +52,8 @@ class FlatSettings(Case):
             "attack.attackers": [4, 1], "attack.rounds": [[2], [3]], "attack.rate": 0.01,
             "attack.epochs": 2, "attack.sending.factor": 6, "defence.name": "rfa",
             "defence.steps": 4, "warmup.rounds": 1, "noise": 0, "cohort_mode": "scheduled",
+            "layers.data.partition.name": "dba", "layers.data.partition.seed": 1,
+            "attack.momentum_drops": True,
         }  # fmt: skip
         self.assert_has(self.settings(), expected)
         others = self.settings(
@@ -69,6 +73,16 @@ class FlatSettings(Case):
         self.assert_refused(["train", "--params", write_flat(poison_rl=1)], "'poison_lr'?")
         missing = "saved_models/pretrain/model.pt.tar.epoch_1 is not there"
         self.assert_refused(["train", "--params", write_flat()], missing, "--train-warmup")
+
+    def test_a_forks_own_keys_are_named_at_once_with_a_way_on(self):
+        forked = write_flat(krum_f=2, defense="flame", my_flag=True)
+        errors = self.command("check", "--params", forked)[2]
+        self.assertIn("unknown keys 'defense', 'krum_f', 'my_flag'", errors)
+        given = parse_assignments(shlex.split(errors.partition("--set ")[2]))
+        definition = load_definition(None, forked, given, train_warmup=True)
+        self.assertIn("krum_f", definition.notices[0])
+        self.assertEqual(flat_settings(definition), self.settings())
+        self.assert_refused(["check", "--params", forked, "--set", "ignore_keys=lr"], "not ignored")
 
     def test_a_run_writes_its_result_files(self):
         write_idx("data", tiny_arrays(60, 20, side=28, classes=10))

@@ -80,6 +80,24 @@ class LocalTraining(Case):
             assert_allclose(trained.updates[0, -1], -moves[drops], rtol=1e-6)
             assert_allclose(trained.gradients[0, -1], 3)
 
+    def test_an_epoch_is_one_pass_whatever_iter_size(self):
+        self.project()
+        equal = {"partition": "equal", "participants": 10}  # Three batches of eight.
+
+        def trained(batch_size, **solver):
+            settings = {"layers.data": {**equal, "batch_size": batch_size}, "local_epochs": 2}
+            study, engine = self.study({**settings, "solver": solver})
+            task = replace(study.plan.honest_task(1, 0), gradients=True)
+            return engine.train(study.initial_weights(), [task])
+
+        for iter_size, batch_size in ((16, 24), (2, 16)):
+            found, expected = trained(8, iter_size=iter_size), trained(batch_size)
+            self.assert_close(found.updates, expected.updates)
+            self.assert_close(found.gradients, expected.gradients)
+        # Caffe clips the sum of a step's gradients, and then takes their mean.
+        short, whole = (trained(8, iter_size=size, clip_gradients=0.5) for size in (16, 3))
+        self.assert_close(short.updates, whole.updates)
+
     def test_ragged_shares_with_batch_norm(self):
         self.write(
             "ragged.py",
@@ -139,6 +157,25 @@ class UsersLayers(Case):
             ) as caught:
                 self.train(workers=workers)
             self.assertIsInstance(caught.exception.__cause__, ZeroDivisionError)
+
+    def test_a_layer_that_feeds_no_loss_sees_every_batch_with_its_labels(self):
+        python = 'python_param { module: "tests.layers.user_layers" layer: "Confusions" }'
+        for top in ("", 'top: "count"'):
+            wiring = f'name: "count" type: "Python" bottom: "fc" bottom: "label" {top}'
+            self.project(body=BODY + f"layer {{ {wiring} {python} }}\n")
+            study, engine = self.study()
+            weights, log = study.initial_weights(), self.write("confusions", "")
+            engine.train(weights, [study.plan.honest_task(1, 0)])
+            seen = np.loadtxt(log, int)[:, 0]
+            self.assertEqual(sorted(seen), sorted(study.source.labels[study.source.shares[0]]))
+            log.write_text("")
+            request = Request(np.arange(20), (None, -1), study.model.poison)
+            logits = engine.logits(weights, [request])[0]
+            labels, predicted = np.loadtxt(log, int).T
+            self.assertEqual(labels.tolist(), [0, 1, 2, 3] * 5 + [2] * 20)
+            np.testing.assert_array_equal(predicted, logits.argmax(2).ravel())
+            self.project()
+            self.assert_close(logits, self.study()[1].logits(weights, [request])[0])
 
     def test_an_exception_from_setup_is_bad_input(self):
         self.project(body=before_the_classifier(user_layer("FailsInSetup", "pool", "mine")))

@@ -25,8 +25,14 @@ class UpdatesOnTheDevice(paths.UpdatesOnTheDevice):
 class Runs(Case):
     def test_workers_and_a_resume_change_no_bit(self):
         self.project(body=paths.small_resnet(), side=16)
-        whole = self.train({"defence": "bulyan", "cohort": 7}, gpu=GPU)
-        self.train({"defence": "bulyan", "cohort": 7}, gpu=GPU, rounds=2, out="run", workers=2)
+        whole = self.train({"defence": "bulyan", "cohort": 7, "stack": False}, gpu=GPU)
+        self.train(
+            {"defence": "bulyan", "cohort": 7, "stack": False},
+            gpu=GPU,
+            rounds=2,
+            out="run",
+            workers=2,
+        )
         resumed = self.train(solver=None, gpu=GPU, rounds=4, out="run", resume=True)
         np.testing.assert_array_equal(final_weights(resumed), final_weights(whole))
 

@@ -1,10 +1,12 @@
 """PyTorch checkpoints of the DBA code's architectures, in and out."""
 
+import argparse
 import os
 from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from benchmarks.models import MnistNet, resnet18
@@ -69,3 +71,31 @@ class Checkpoints(Case):
         np.testing.assert_array_equal(
             nn.utils.parameters_to_vector(model.parameters()).detach(), final_weights(run)
         )
+
+    def test_files_as_training_scripts_save_them(self):
+        state = MnistNet().state_dict()
+        beside = {
+            "args": argparse.Namespace(out=Path("x")),
+            "losses": np.ones(3),
+            "best": np.float64(0.9),
+            "epoch": torch.tensor(3),
+        }
+        others = {**beside, "optimizer": {"state": {}, "param_groups": []}}
+        contents = [{key: state, **others} for key in ("model", "net", "model_state_dict", "mine")]
+        for prefix in ("_orig_mod.", "module._orig_mod.", "model."):
+            contents.append({prefix + key: values for key, values in state.items()})
+        contents.append({**contents[-1], "criterion.weight": torch.ones(10)})
+        expected = torch.cat([values.flatten() for values in state.values()])
+        for content in contents:
+            torch.save(content, "model.pt")
+            study, _ = self.study({"weights": "model.pt"}, "demo")
+            np.testing.assert_array_equal(study.initial_weights(), expected)
+        for kind in (torch.float32, torch.float16, torch.bfloat16):
+            save_file({key: values.to(kind) for key, values in state.items()}, "m.safetensors")
+            study, _ = self.study({"weights": "m.safetensors"}, "demo")
+            np.testing.assert_array_equal(study.initial_weights(), expected.to(kind).float())
+        check = ["check", "--solver", "demo", "--weights"]
+        os.truncate("m.safetensors", 5000)
+        self.assert_refused([*check, "m.safetensors"], "damaged safetensors")
+        torch.save({"teacher": state, "student": state}, "model.pt")
+        self.assert_refused([*check, "model.pt"], "several state dicts")

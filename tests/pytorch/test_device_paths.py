@@ -8,6 +8,8 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from fedcaffe import federation
 from fedcaffe.attacks.base import Hook, Training
@@ -19,10 +21,11 @@ from fedcaffe.engines.pytorch.lanes import Lanes
 from fedcaffe.engines.pytorch.packing import Aligned
 from fedcaffe.engines.pytorch.training import Trainer
 from fedcaffe.engines.tasks import Request
+from fedcaffe.engines.worker import Worker
 from tests.agreement.cases import layer
 from tests.agreement.test_agreement import small_resnet
 from tests.engines.test_training import before_the_classifier
-from tests.support import BODY, NORMED_BODY, Case
+from tests.support import BODY, NORMED_BODY, Case, tiny_arrays
 
 CPU = torch.device("cpu")
 DROPOUT_BODY = before_the_classifier(layer("Dropout", "", "pool", "mine", "mine"))
@@ -147,6 +150,82 @@ class SideBySide(OnADevice):
             for key, view in packing.views(packed).items():
                 self.assertEqual(view.storage_offset() * 4 % 256, 0)
                 self.assertTrue(torch.equal(view, layout.entries[key].of(weights)))
+
+
+class Recording(TorchDispatchMode):
+    """Like a CUDA graph: the same kernels on the same memory, without the Python that chose them."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, kernel, types, arguments=(), options=None):
+        assert not {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded} & set(
+            kernel.tags
+        )
+        assert "lift_fresh" not in str(kernel), "a value comes from the host"
+        results = kernel(*arguments, **options or {})
+        if not kernel.is_view:
+            self.calls.append((kernel, arguments, options or {}, results))
+        return results
+
+    @torch.no_grad()
+    def replay(self):
+        for kernel, arguments, options, results in self.calls:
+            for place, new in zip(tree_leaves(results), tree_leaves(kernel(*arguments, **options))):
+                if place is not None and place.data_ptr() != new.data_ptr():
+                    place.data.copy_(new)
+
+
+class Replays(OnADevice):
+    def test_a_replayed_pass_gives_what_its_python_gives(self):
+        replays = []
+
+        def play(graphs, kind, work):
+            if kind in graphs._captured:
+                replays.append(graphs._captured[kind].replay())
+                return
+            with Recording() as graphs._captured[kind]:
+                work()
+
+        uneven = {"iter_size": 2, "clip_gradients": 1, "lr_policy": "exp", "gamma": 0.9}
+        for body, solver in (
+            (small_resnet(), uneven),
+            (DROPOUT_BODY, {}),
+            (BODY, {"type": "Adam"}),
+        ):
+            self.project(body=body, side=12)
+            study, _ = self.study({"solver": solver, "layers.data.flip": True})
+            tasks = self.tasks(study)
+            tasks = [*tasks, *tasks], [replace(task, gradients=False) for task in tasks]
+            expected = list(map(self.backend(study, "lanes").train, tasks))
+            with mock.patch.object(lanes._Graphs, "play", play):
+                found = list(map(self.backend(study, "lanes").train, tasks))
+            np.testing.assert_equal(found, expected)
+        self.assertGreater(len(replays), 300)
+
+
+class Choice(Case):
+    def test_a_gpu_stacks_a_small_net_and_not_a_large_one_unless_told(self):
+        self.enter(mock.patch.object(Worker, "start", return_value=1))
+        opened = self.enter(mock.patch.object(Worker, "open"))
+        np.savez("cifar.npz", **tiny_arrays(20, 3, 32, channels=3))
+        cifar = {
+            "layers.data": {
+                "root": "cifar.npz",
+                "holdout": 0,
+                "partition": "equal",
+                "participants": 10,
+            }
+        }
+        for preset, settings, stacked in (
+            ("demo", {}, True),
+            ("demo", {"stack": False}, False),
+            ("cifar10", cifar, False),
+            ("cifar10", {**cifar, "stack": True}, True),
+        ):
+            self.study(settings, preset, gpus=[0], sharers=3)
+            self.assertEqual(opened.call_args.args[1:], (0, stacked, 3))
 
 
 class UpdatesOnTheDevice(OnADevice):

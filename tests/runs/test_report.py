@@ -1,12 +1,16 @@
 import re
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from fedcaffe.report import exhibits
-from fedcaffe.report.summary import Interval, summarize
+from fedcaffe import Run
+from fedcaffe.alike import grouped
+from fedcaffe.report import comparison, exhibits
+from fedcaffe.report.summary import Interval, cell, summarize
 from tests.support import Case
 
 
@@ -41,6 +45,44 @@ class Summaries(Case):
 
     def test_the_interval_is_students(self):
         np.testing.assert_allclose(Interval.of([1, 2, 3]), [2, 4.3027 / 3**0.5], rtol=1e-4)
+
+    def test_a_bound_or_a_single_value_has_no_interval(self):
+        lasting, fading = (
+            summarize(run_with([0] + [1] * n + [last], [2])) for n, last in ((6, 1), (3, 0))
+        )
+        self.assertEqual(cell([lasting] * 3, "lifespan"), "≥ 6")
+        self.assertEqual(cell([lasting, fading], "lifespan"), "≥ 4.5")
+        self.assertEqual(cell([fading, summarize(run_with([0], []))], "lifespan"), "3.0 (1 of 2)")
+
+    def test_like_warnings_are_grouped(self):
+        found = grouped([("a", "3 diverged"), ("b", "floored"), ("c", "14 diverged")])
+        self.assertEqual(found, ["a: 3 diverged (and 1 more like it)", "b: floored"])
+
+
+class Groups(Case):
+    def test_a_copy_counts_once_and_an_unfinished_run_stands_apart(self):
+        self.project()
+        self.train(seed=1, out="one")
+        shutil.copytree("one", "copy")
+        self.train(seed=2, out="two")
+        self.train(seed=3, out="half", rounds=2)
+        with mock.patch("fedcaffe.driver.run_round", side_effect=KeyboardInterrupt):
+            for folder, seed in (("half", 3), ("none", 4)):
+                self.assertRaises(KeyboardInterrupt, self.train, seed=seed, out=folder, resume=True)
+        folders = ["one", "copy", "two", "half", "none"]
+        rows = comparison.of_any([Run(folder) for folder in folders]).table()[1:]
+        self.assertEqual(
+            [row[:2] for row in rows],
+            [
+                ["one", "2"],
+                ["half (unfinished: round 2 of 4)", "1"],
+                ["none (unfinished: round 0 of 4)", "1"],
+            ],
+        )
+        status, out, errors = self.command("report", *folders)
+        self.assertEqual(status, 0)
+        self.assertIn("copy has the settings and seed of one", errors)
+        self.assertIn("unfinished: round 2 of 4", Path(out.strip()).read_text())
 
 
 class Pages(Case):

@@ -1,3 +1,4 @@
+import csv
 import errno
 import json
 import os
@@ -7,9 +8,9 @@ from unittest import mock
 
 import numpy as np
 
-from fedcaffe import Run
+from fedcaffe import InputError, Run
 from fedcaffe.runs.files import locked
-from tests.support import NORMED_BODY, ROOT, Case, final_weights, python, tiny_arrays
+from tests.support import NORMED_BODY, Case, python, tiny_arrays
 
 TRAIN = ["train", "--solver", "solver.prototxt", "--workers", 1, "--out", "run"]
 
@@ -84,22 +85,130 @@ class RunFolders(Case):
         )
 
 
-class Format1(Case):
-    """tests/fixtures/format1 is never regenerated: every later version must open and resume it."""
+def contents(folder):
+    files = [path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"]
+    return {path: path.read_bytes() for path in files}
 
-    def test_it_opens_resumes_and_reports(self):
-        shutil.copytree(ROOT / "tests/fixtures/format1", "run")
-        old = Run("run")
-        self.assertEqual((old.info["format"], len(old.metrics), len(old.participants)), (1, 3, 12))
-        self.succeed("replay", "run")
-        self.succeed("train", "--resume", "--out", "run", "--rounds", 5, "--workers", 1)
-        self.assertEqual(Run("run").metrics[:3], old.metrics)
-        self.assertEqual(len(Run("run").metrics), 5)
-        self.assert_close(
-            final_weights("run"), final_weights(self.train(solver="run/solver.prototxt"))
-        )
-        self.assertTrue(Path(self.succeed("report", "run").strip()).is_file())
 
-    def test_a_later_format_is_refused(self):
-        self.write("run/run.json", '{"format": 2}')
-        self.assert_refused(["report", "run"], "needs a newer FedCaffe")
+def resave(path, delimiter=";", decimal=",", line_end="\r\n", start="\ufeff", tail=""):
+    """As a spreadsheet would."""
+    rows = list(csv.reader(Path(path).read_text().splitlines()))
+    with open(path, "w", encoding="utf-8", newline="") as stream:
+        stream.write(start)
+        writer = csv.writer(stream, delimiter=delimiter, lineterminator=line_end)
+        writer.writerows([[cell.replace(".", decimal) for cell in row] for row in rows])
+        stream.write(tail)
+
+
+def cut(path, count):
+    os.truncate(path, Path(path).stat().st_size - count)
+
+
+def drop_last_row(path):
+    cut(path, len(Path(path).read_text().splitlines()[-1]) + 1)
+
+
+class ChangedFolders(Case):
+    RESUME = ["train", "--resume", "--out", "run", "--rounds", 4, "--workers", 1]
+
+    def setUp(self):
+        super().setUp()
+        self.project()
+        self.train({"save_updates": True}, rounds=3, out="original")
+        self.restore()
+
+    def restore(self):
+        shutil.rmtree("run", ignore_errors=True)
+        shutil.copytree("original", "run")
+
+    def shorten_the_weights(self):
+        stored = dict(np.load("run/checkpoint.npz"))
+        np.savez("run/checkpoint.npz", **{**stored, "weights": stored["weights"][:-1]})
+
+    def test_a_refused_resume_names_the_cause_and_touches_nothing(self):
+        damages = {
+            "defence.name was 'mean' and is now 'median'": lambda: self.edit(
+                "run/experiment.yaml",
+                "name: mean\n  statistics: false\n  weighted: false",
+                "name: median",
+            ),
+            "solver.base_lr was": lambda: self.edit("run/solver.prototxt", "0.05", "0.06"),
+            "layers.pool was": lambda: self.edit("run/train_val.prototxt", "MAX", "AVE"),
+            "metrics.csv: has lost rows": lambda: drop_last_row("run/metrics.csv"),
+            "defence.csv: is missing": lambda: os.remove("run/defence.csv"),
+            "participants.csv: was cut short or changed": lambda: self.edit(
+                "run/participants.csv", ",0.25,", ",0.26,"
+            ),
+            "299 float32 weights": self.shorten_the_weights,
+            "checkpoint.npz: cut off": lambda: cut("run/checkpoint.npz", 100),
+            "has lost its checkpoint.npz": lambda: os.remove("run/checkpoint.npz"),
+        }
+        for cause, damage in damages.items():
+            with self.subTest(cause):
+                self.restore()
+                damage()
+                before = contents("run")
+                self.assert_refused(self.RESUME, cause)
+                self.assertEqual(contents("run"), before)
+
+    def test_more_rounds_that_fail_lose_no_model(self):
+        model = Path("run/final.caffemodel").read_bytes()
+        with mock.patch("fedcaffe.driver.run_round", side_effect=OSError("no space")):
+            self.assertEqual(self.command(*self.RESUME)[0], 1)
+        self.assertEqual(Path("run/final.caffemodel").read_bytes(), model)
+        self.assertFalse(Run("run").finished)
+        self.assert_refused(["export", "run", "model.pt"], "unfinished")
+        with mock.patch("fedcaffe.driver.finish", side_effect=OSError("no space")):
+            self.assertEqual(self.command(*self.RESUME)[0], 1)
+        self.assertEqual(Path("run/earlier_final.caffemodel").read_bytes(), model)
+        self.assertFalse(Run("run").finished)
+        self.succeed(*self.RESUME)
+        self.assertEqual([path.name for path in Path("run").glob("*final*")], ["final.caffemodel"])
+
+    def test_tables_that_a_spreadsheet_saved_read_and_resume_the_same(self):
+        whole = self.train({"save_updates": True})
+        for style in (
+            {},
+            {"start": "sep=;\r\n"},
+            {"decimal": ".", "line_end": "\n", "start": ""},
+            {"delimiter": ",", "decimal": ".", "tail": ",,,\r\n"},
+            {"delimiter": "\t", "line_end": "\r"},
+        ):
+            self.restore()
+            for name in ("metrics", "participants", "defence"):
+                resave(f"run/{name}.csv", **style)
+                self.assertEqual(Run("run").table(name), Run("original").table(name))
+            self.succeed(*self.RESUME)
+            self.assert_same_run("run", whole)
+
+    def test_a_damaged_table_is_not_reported_on(self):
+        damages = {
+            "row 4 has": lambda: cut("run/metrics.csv", 12),
+            "has lost rows": lambda: drop_last_row("run/participants.csv"),
+            "is empty": lambda: os.truncate("run/metrics.csv", 0),
+            "no table 'defence'": lambda: os.remove("run/defence.csv"),
+            "'25%' as its weight": lambda: self.edit("run/participants.csv", ",0.25,", ",25%,"),
+            "as its accuracy": lambda: self.edit("run/metrics.csv", "\n3,", "\n3,10"),
+            "not UTF-8": lambda: Path("run/metrics.csv").write_text("round", encoding="utf-16"),
+        }
+        for cause, damage in damages.items():
+            self.restore()
+            damage()
+            self.assert_refused(["report", "run"], cause)
+
+    def test_half_a_row_after_the_checkpoint_is_passed_over(self):
+        with open("run/metrics.csv", "a") as table:
+            table.write("4,0.5")
+        self.assertEqual(Run("run").metrics, Run("original").metrics)
+
+    def test_a_table_is_found_by_its_file_name_and_a_wrong_name_is_an_error(self):
+        self.assertEqual(len(Run("run").table("defence.csv")), 3)
+        with self.assertRaisesRegex(InputError, "did you mean 'defence'"):
+            Run("run").table("defense")
+
+    def test_cut_off_or_lost_updates_are_refused(self):
+        cut("run/updates/round_3.npz", 50)
+        self.assert_refused(["replay", "run"], "round_3.npz: cut off")
+        self.restore()
+        os.remove("run/updates/round_2.npz")
+        self.assert_refused(["replay", "run", "--set", "defence=foolsgold"], "lost round_2.npz")

@@ -16,6 +16,7 @@ from fedcaffe.runs.files import read_table
 from fedcaffe.study import prepare
 from fedcaffe.sweeps.grid import read_sweep
 from tests.driver.test_plugins import SETTINGS, write_plugins
+from tests.runs.test_run_folder import contents
 from tests.support import ROOT, Case, write_project
 
 FRAGILE = """
@@ -81,6 +82,24 @@ class Sweeps(Case):
         Path("broken").unlink()
         self.assertIn("Starting 1 run\n", self.succeed(*sweep, "--resume"))
         self.assertEqual(len(read_table(Path("out/summary.csv"))), 2)
+
+    def test_progress_comes_first_and_like_messages_once(self):
+        self.write("failing.py", FRAGILE.replace('os.path.exists("broken")', "1 / 0"))
+        settings = {"solver.gamma": 0.5, "defence.name": "failing:Fragile", "warmup.rounds": 0}
+        self.write("s.yaml", json.dumps({"solver": ".", "seeds": [1, 2, 3], "set": settings}))
+        status, out, errors = self.command("sweep", "s.yaml", "--workers", 1)
+        self.assertEqual((status, out.splitlines()[0]), (1, "Checking 3 runs"))
+        self.assertEqual((errors.count("gamma"), errors.count("Fragile.aggregate")), (1, 1))
+        self.assertEqual(out.count("failed as above"), 2)
+
+    def test_a_refused_resume_changes_no_run(self):
+        self.write("s.yaml", "solver: .\nseeds: [1, 2]\nset: {rounds: 1}")
+        self.succeed("sweep", "s.yaml", "--out", "out", "--workers", 1)
+        os.truncate("out/runs/seed-2/metrics.csv", 0)
+        before = contents("out")
+        resume = ["sweep", "s.yaml", "--out", "out", "--resume", "--set", "rounds=2"]
+        self.assert_refused(resume, "seed-2/metrics.csv: has lost rows")
+        self.assertEqual(contents("out"), before)
 
     def test_options_wait_for_the_name_that_the_grid_gives(self):
         self.write(

@@ -15,6 +15,7 @@ from fedcaffe.engines.pytorch.training import Trainer
 from fedcaffe.engines.tasks import Request, Task, Trained
 from fedcaffe.model import Model
 from fedcaffe.processes import RunError
+from layers.settings import InputError
 
 _LARGEST_STACK = 128
 _MOST_LANES = 16
@@ -31,6 +32,11 @@ class TorchBackend:
         if not (lanes and lanes.can_run):
             self._trainer = trainer = Trainer(model, device, stack)
             self.stack_size = _LARGEST_STACK if trainer.can_stack else 1
+        if stack and model.stack and self.stack_size == 1:
+            raise InputError(
+                "stack: true needs a net without Python layers of your own that keeps the rows "
+                "of a batch apart, and a trigger that is a stamp; remove the setting"
+            )
         self._evaluator = Evaluator(model, device)
         self.batch_size = model.test.data.batch_size
         if (stack or on_gpu) and self._evaluator.batches_are_free():

@@ -32,6 +32,7 @@ class Evaluator:
         on_cpu = device.type == "cpu"
         self._packing = Packing(model.layout) if on_cpu else Aligned(model.layout, device)
         self._data = DeviceData(model.test.data, False, device)
+        self._is_observed = bool(model.test.observers())
         self._poisoner: Poisoner | None = None
         self._stamps: dict[int, _Stamp] = {}
 
@@ -53,17 +54,35 @@ class Evaluator:
         results = []
         with devices.autocast(self._device, self._model.precision):
             for rows in given.split(batch_size):
-                images = self._data.batch(rows)[0] if rows.ndim == 1 else rows
-                results.append(self._walk(images, request.parts))
+                batch = (
+                    self._data.batch(rows) if rows.ndim == 1 else (rows, rows.new_zeros(len(rows)))
+                )
+                if self._is_observed:
+                    results.append(torch.stack([self._pass(batch, p) for p in request.parts]))
+                else:
+                    results.append(self._walk(batch, request.parts))
         return torch.cat(results, 1)
 
     def _use(self, poison: PoisonSettings | None) -> None:
         if poison and not (self._poisoner and self._poisoner.settings == poison):
             self._poisoner, self._stamps = Poisoner(poison, training=False), {}
 
-    def _walk(self, images: Tensor, parts: Sequence[int | None]) -> Tensor:
+    def _pass(self, batch: tuple[Tensor, Tensor], part: int | None) -> Tensor:
+        """A whole forward pass, as Caffe makes it, for users' layers that only look on."""
+        values = dict(zip(self._side.data_layer.outputs, batch))
+        for node in self._program.nodes:
+            inputs: Sequence[Tensor] = [values[value] for value in node.inputs]
+            if node.name != self._program.poison_name:
+                inputs = self._program.apply(node, inputs, self._params)
+            elif part is not None and self._poisoner:
+                images = regions.whole(inputs[0], self._triggered(inputs[0], part))
+                inputs = images, torch.full_like(inputs[1], self._poisoner.settings.target)
+            values.update(zip(node.outputs, inputs))
+        return values[self._side.logits].flatten(1).float()
+
+    def _walk(self, batch: tuple[Tensor, Tensor], parts: Sequence[int | None]) -> Tensor:
         program = self._program
-        clean = dict(zip(self._side.data_layer.outputs, (images, images.new_zeros(len(images)))))
+        clean = dict(zip(self._side.data_layer.outputs, batch))
         changed: dict[int, dict[str, Patch | None]] = {p: {} for p in parts if p is not None}
         for node in program.nodes:
             inputs = [clean[value] for value in node.inputs]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedcaffe.engines.pytorch.feeding import DeviceData, draw_on_host
-from fedcaffe.engines.pytorch.program import Program
+from fedcaffe.engines.pytorch.program import Program, flowing
 from fedcaffe.engines.tasks import Task
 from fedcaffe.model import Model
 from fedcaffe.nets.schema import TRAIN
@@ -85,7 +85,8 @@ class Objective:
         for node in program.nodes:
             inputs = [values[value] for value in node.inputs]
             if node.name == program.poison_name:
-                outputs = self._poison(inputs[0], inputs[1], stamp, part)
+                images, labels = flowing(node, inputs)
+                outputs = self._poison(images, labels, stamp, part)
             else:
                 inputs += [mask_of[node.name]] if node.name in mask_of else []
                 outputs = program.apply(node, inputs, params, rows)

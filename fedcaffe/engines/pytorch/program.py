@@ -59,13 +59,20 @@ class _OnHost(torch.autograd.Function):
         return None, None, *(diff if wanted else None for diff, wanted in zip(diffs, needed))
 
 
+def flowing(node: Node, inputs: ops.Tensors) -> ops.Tensors:
+    """The inputs, cut off from the gradient where `propagate_down` says so."""
+    if not node.propagate_down:
+        return inputs
+    return [x if flows else x.detach() for x, flows in zip_longest(inputs, node.propagate_down)]
+
+
 class Program:
     """One phase's graph, rewritten for speed, without the data layer that feeds it."""
 
     def __init__(
         self, side: Side, kept: Sequence[str], device: torch.device, phase: int, planar: bool
     ) -> None:
-        self.graph = optimized(side.graph, kept, device, not phase, planar)
+        self.graph = optimized(side, kept, device, not phase, planar)
         self.nodes = [node for node in self.graph.nodes if node.name != side.data_layer.name]
         self.poison_name = side.poison_layer.name if side.poison_layer else None
         self._device = device
@@ -84,9 +91,7 @@ class Program:
     def apply(
         self, node: Node, inputs: ops.Tensors, params: Mapping[str, Tensor], rows: ops.Rows = None
     ) -> ops.Tensors:
-        if node.propagate_down:
-            pairs = zip_longest(inputs, node.propagate_down)
-            inputs = [x if flows else x.detach() for x, flows in pairs]
+        inputs = flowing(node, inputs)
         blobs = [params[key] for key in node.params]
         if node.name in self.hosts:
             return _OnHost.apply(self.hosts[node.name], self._device, *inputs, *blobs)

@@ -9,6 +9,7 @@ from typing import Callable, Iterable, Mapping, Optional, Sequence
 import torch
 from torch import Tensor
 
+from fedcaffe.model import Side
 from fedcaffe.nets.graph import Graph, Node
 
 Pair = Callable[[Node, Node], Optional[Sequence[Node]]]
@@ -77,14 +78,13 @@ def _fold(first: Node, second: Node) -> list[Node] | None:
 
 
 def optimized(
-    graph: Graph, kept: Sequence[str], device: torch.device, training: bool, planar: bool
+    side: Side, kept: Sequence[str], device: torch.device, training: bool, planar: bool
 ) -> Graph:
-    """The graph that computes the `kept` values."""
-    needed = graph.leading_to(kept).nodes
+    """The graph that computes the `kept` values, and runs the layers that have side effects."""
     # Caffe runs every layer, so a BatchNorm off the path still moves its statistics.
-    side_effects = [n.outputs[0] for n in graph.nodes if n.type == "BatchNorm" and n not in needed]
-    kept = [*kept, *side_effects] if training else kept
-    graph = _rewrite_pairs(graph.leading_to(kept), kept, _fuse_scale)
+    moving = [node for node in side.graph.nodes if node.type == "BatchNorm" and training]
+    graph = side.graph.leading_to(kept, also=[*side.user_layers(), *moving])
+    graph = _rewrite_pairs(graph, kept, _fuse_scale)
     graph = replace(graph, nodes=tuple(_lowered(node, device, planar) for node in graph.nodes))
     for rewrite in [*([] if training else [_fold]), _pool_first, _overwrite]:
         graph = _rewrite_pairs(graph, kept, rewrite)

@@ -1,0 +1,97 @@
+"""The state after a run's last whole round, and how far each table had got by then."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+import zlib
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any, Iterator, Mapping, NamedTuple
+
+import numpy as np
+
+from fedcaffe.runs.files import replacing
+from layers.settings import InputError
+
+CHECKPOINT = "checkpoint.npz"
+_DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, KeyError, EOFError, TypeError, TokenError)
+
+
+class Mark(NamedTuple):
+    """What a table holds. Format 1 knew its size alone."""
+
+    size: int
+    rows: int | None = None
+    checksum: int | None = None
+
+    @classmethod
+    def of(cls, content: bytes) -> Mark:
+        return cls(0, 0, 0).after(content)
+
+    def after(self, added: bytes) -> Mark:
+        assert self.rows is not None and self.checksum is not None
+        rows = self.rows + added.count(b"\n")
+        return Mark(self.size + len(added), rows, zlib.crc32(added, self.checksum))
+
+    def matches(self, content: bytes) -> bool:
+        return len(content) == self.size and self.checksum in (None, zlib.crc32(content))
+
+
+class Progress(NamedTuple):
+    round: int
+    tables: dict[str, Mark]
+
+
+@contextmanager
+def stored_arrays(path: Path, remedy: str = "") -> Iterator[Any]:
+    """An .npz file of a run's. What goes wrong in the block is put down to the file."""
+    try:
+        with path.open("rb") as stream, np.load(stream) as stored:
+            yield stored
+    except _DAMAGE as error:
+        raise InputError(f"{path}: cut off or damaged ({error}){remedy}") from error
+
+
+def read_progress(folder: Path) -> Progress | None:
+    if not (folder / CHECKPOINT).is_file():
+        return None
+    with stored_arrays(folder / CHECKPOINT) as stored:
+        sizes = json.loads(str(stored["tables"]))
+        checks = json.loads(str(stored.get("table_checks", "{}")))
+        marks = {name: Mark(size, *checks.get(name, ())) for name, size in sizes.items()}
+        return Progress(int(stored["round"]), marks)
+
+
+def read_vectors(folder: Path, size: int) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+    """The weights, the last step and the defence's state."""
+    with stored_arrays(folder / CHECKPOINT) as stored:
+        weights, last_step = stored["weights"], stored["last_step"]
+        defence = {k.partition(".")[2]: stored[k] for k in stored if k.startswith("defence.")}
+    for vector in (weights, last_step):
+        if (vector.shape, vector.dtype) != ((size,), np.float32):
+            raise InputError(
+                f"{folder / CHECKPOINT}: holds {vector.size:,} {vector.dtype} weights, and the net "
+                f"has {size:,} float32; put this run's own checkpoint back"
+            )
+    return weights, last_step, defence
+
+
+def write(
+    folder: Path,
+    progress: Progress,
+    weights: np.ndarray,
+    last_step: np.ndarray,
+    defence: Mapping[str, np.ndarray],
+) -> None:
+    arrays: dict[str, Any] = {
+        "round": progress.round,
+        "tables": json.dumps({name: mark.size for name, mark in progress.tables.items()}),
+        "table_checks": json.dumps({name: mark[1:] for name, mark in progress.tables.items()}),
+        "weights": weights,
+        "last_step": last_step,
+        **{f"defence.{key}": values for key, values in defence.items()},
+    }
+    with replacing(folder / CHECKPOINT) as stream:
+        np.savez(stream, **arrays)
