@@ -19,7 +19,7 @@ setup(
         "fedcaffe": ["py.typed"],
         "fedcaffe.nets": ["schema.txt"],
         "fedcaffe.prototxt": ["*/*.prototxt", "*/*.yaml"],
-        "fedcaffe.report": ["page.html"],
+        "fedcaffe.runs.report": ["page.html"],
         "layers": ["py.typed"],
         "layers.datasets": ["mnist_sample.*"],
     },

@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator
 import numpy as np
 
 from fedcaffe import Context
-from fedcaffe.defences import DEFENCES
+from fedcaffe.methods.defences import DEFENCES
 
 PARAMETERS = 11_279_112
 """The Tiny-ImageNet ResNet-18's."""

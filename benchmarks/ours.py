@@ -11,13 +11,13 @@ from typing import Any, Callable
 from threadpoolctl import threadpool_limits
 
 from benchmarks import work
-from fedcaffe.driver import advance
 from fedcaffe.engines.availability import real_caffe
 from fedcaffe.engines.engine import Engine
-from fedcaffe.evaluation import evaluate
-from fedcaffe.federation import State, run_round
+from fedcaffe.launch.driver import advance
 from fedcaffe.runs.writer import open_run
-from fedcaffe.study import Study
+from fedcaffe.simulation.evaluation import evaluate
+from fedcaffe.simulation.round import State, run_round
+from fedcaffe.simulation.study import Study
 
 
 def rounds(

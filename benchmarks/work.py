@@ -7,11 +7,11 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from fedcaffe.definition import load_definition
+from fedcaffe.config.files import load_definition
 from fedcaffe.engines.engine import Engine
-from fedcaffe.evaluation import measured_images, measured_parts
-from fedcaffe.model import Side
-from fedcaffe.study import Study, prepare
+from fedcaffe.nets.model import Side
+from fedcaffe.simulation.evaluation import measured_images, measured_parts
+from fedcaffe.simulation.study import Study, prepare
 from layers.poison import Poisoner
 
 # A full CIFAR round takes minutes on two cores, so the CPU's is a slice of one.

@@ -8,10 +8,11 @@ if not hasattr(layers, "CAFFE_LAYERS"):
         "rename it, and change `module:` in your prototxt to match"
     )
 
-from fedcaffe.attacks.base import AttackContext, Sending, Training
-from fedcaffe.defences.base import Context, Defence
-from fedcaffe.driver import train
-from fedcaffe.processes import RunError
+from fedcaffe import moved
+from fedcaffe.errors import RunError
+from fedcaffe.launch.driver import train
+from fedcaffe.methods.attacks.base import AttackContext, Sending, Training
+from fedcaffe.methods.defences.base import Context, Defence
 from fedcaffe.runs.reader import Run
 from fedcaffe.version import __version__
 from layers import InputError
@@ -28,3 +29,5 @@ __all__ = [
     "__version__",
     "train",
 ]
+
+moved.install()

@@ -29,8 +29,8 @@ if REQUIRE_CAFFE and sys.executable == os.environ.get("CAFFE_PYTHON") and not re
     raise ImportError(f"real Caffe does not import in {sys.executable}")
 
 collect_ignore = [
-    *([] if real_caffe() else ["real_caffe"]),
-    *([] if has_torch() and not real_caffe() else ["pytorch", "agreement"]),
+    *([] if real_caffe() else ["engines/real_caffe"]),
+    *([] if has_torch() and not real_caffe() else ["engines/pytorch", "engines/agreement"]),
     *([] if os.environ.get("FEDCAFFE_TEST_GPU") else ["gpu"]),
 ]
 

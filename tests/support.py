@@ -15,10 +15,10 @@ import numpy as np
 
 import fedcaffe
 from fedcaffe import cli
-from fedcaffe.definition import load_definition
+from fedcaffe.config.files import load_definition
 from fedcaffe.engines.availability import choose_engine, real_caffe
 from fedcaffe.engines.engine import Engine
-from fedcaffe.study import prepare
+from fedcaffe.simulation.study import prepare
 
 ROOT = Path(__file__).resolve().parent.parent
 ENGINE = choose_engine("auto")
@@ -27,9 +27,10 @@ CAFFE_PYTHON = shutil.which(os.environ.get("CAFFE_PYTHON") or ROOT / ".caffe/bin
 if ENGINE == "caffe":
     caffe = real_caffe()
 else:
-    from fedcaffe import pycaffe as caffe
+    from fedcaffe import pycaffe
 
-    caffe.install()
+    pycaffe.install()
+    import caffe
 
 FEED = """\
 layer {

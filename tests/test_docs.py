@@ -12,7 +12,8 @@ from unittest import mock
 import pytest
 
 import fedcaffe
-from fedcaffe import cli, presets
+from fedcaffe import cli
+from fedcaffe.config import presets
 from tests.layers.test_datasets import write_idx
 from tests.support import ENGINE, ROOT, Case, python, tiny_arrays
 
@@ -124,7 +125,7 @@ class Packaging(Case):
         self.assertEqual(sorted(os.listdir("site")), ["fedcaffe", "layers"])
         shutil.rmtree(source)
         script = (
-            "from fedcaffe import presets; from fedcaffe.cli import main; print(presets.FOLDER); "
+            "from fedcaffe.config import presets; from fedcaffe.cli import main; print(presets.FOLDER); "
             "main(['init', 'demo']); main(['train', '--solver', 'demo/solver.prototxt', '--rounds=1', "
             "'--workers=1', '--set=layers.data.participants=200', '--set=evaluation.images=20'])"
         )

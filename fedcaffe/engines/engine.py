@@ -9,17 +9,17 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from fedcaffe.engines import availability, resources
+from fedcaffe.engines import availability
+from fedcaffe.engines.processes import Child, Local, share_out
 from fedcaffe.engines.tasks import Request, Task, Trained
 from fedcaffe.engines.worker import Worker
-from fedcaffe.experiment import Experiment
-from fedcaffe.model import Model
+from fedcaffe.errors import RunError
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.graph import Probe
+from fedcaffe.nets.model import Model
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import Spec, Unsupported, require
 from fedcaffe.nets.table import describe
-from fedcaffe.processes import Child, Local, RunError, share_out
 
 log = logging.getLogger("fedcaffe")
 
@@ -51,6 +51,8 @@ class Engine:
         self._model: Model | None = None
         self._prober: Any = None
         self.device = "cpu"
+        self.worker_count = workers or 1
+        """How many `open` starts."""
 
     def __enter__(self) -> Engine:
         return self
@@ -85,8 +87,8 @@ class Engine:
 
         return probe
 
-    def check(self, model: Model, experiment: Experiment) -> None:
-        """Refuse what this engine, or this machine's memory, cannot run."""
+    def check(self, model: Model) -> None:
+        """Refuse what this engine cannot run."""
         if self.name == "torch":
             known = model.rule.type in TORCH_SOLVERS
             require(known, f"solver type {model.rule.type} is not implemented in the torch engine")
@@ -94,7 +96,6 @@ class Engine:
             require(model.precision == "float32", f"precision {model.precision} needs PyTorch")
             require(not model.stack, "stack: true needs PyTorch")
             availability.require_python_layers()
-        self._count = resources.worker_count(model, experiment, self.workers, self.gpus)
 
     def open(self, model: Model) -> None:
         """Start the workers, unless they are running, and give them the model."""
@@ -103,7 +104,9 @@ class Engine:
             self._prober.close()
             self._prober = None
         if not self._hosts:
-            self._hosts = [self._host(alone=self._count == 1) for _ in range(self._count)]
+            self._hosts = [
+                self._host(alone=self.worker_count == 1) for _ in range(self.worker_count)
+            ]
             found = share_out(self._hosts, self._hosts, lambda _, host: host.call("start"))[0]
             self._place_workers(found)
         on_gpu = self.name == "torch" and bool(self.gpus)

@@ -7,8 +7,8 @@ from typing import Any, Callable, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
-from fedcaffe.attacks.base import Hook
-from fedcaffe.matrix import Matrix
+from fedcaffe.methods.attacks.base import Hook
+from fedcaffe.methods.matrix import Matrix
 from fedcaffe.nets.solver import Rule
 from layers.draws import keyed_random
 from layers.poison import PoisonSettings

@@ -13,14 +13,14 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fedcaffe.engines import availability
-from fedcaffe.engines.gradcam import Attention, attention
-from fedcaffe.engines.probe import probe_layer
+from fedcaffe.engines.caffe.gradcam import Attention, attention
+from fedcaffe.engines.caffe.probe import probe_layer
 from fedcaffe.engines.tasks import Backend, Request, Task, Trained
-from fedcaffe.model import Model
+from fedcaffe.errors import RunError
 from fedcaffe.nets.fillers import Shape
+from fedcaffe.nets.model import Model
 from fedcaffe.nets.schema import pb
 from fedcaffe.nets.spec import Spec
-from fedcaffe.processes import RunError
 from layers.plugins import load_class, modules_from
 
 
@@ -34,7 +34,7 @@ class Worker:
         if engine == "caffe":
             self._caffe = availability.real_caffe()
         else:
-            self._caffe = import_module("fedcaffe.pycaffe")
+            self._caffe = import_module("fedcaffe.engines.pytorch.stand_in")
             self._caffe.install(force=True)
             self._devices = import_module("fedcaffe.engines.pytorch.devices")
             self._exits.enter_context(self._devices.one_thread())
@@ -63,7 +63,7 @@ class Worker:
         for node in self._user_layers:
             load_class(node.attrs["module"], node.attrs["layer"])
         if self._engine == "caffe":
-            backend = import_module("fedcaffe.engines.caffe_backend")
+            backend = import_module("fedcaffe.engines.caffe.backend")
             self._backend = backend.CaffeBackend(self._caffe, model, gpu)
         else:
             backend = import_module("fedcaffe.engines.pytorch.backend")

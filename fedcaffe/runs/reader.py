@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedcaffe import formats
+from fedcaffe.config import formats
 from fedcaffe.runs.checkpoint import Mark, Progress, read_progress
 from fedcaffe.runs.files import as_rows, read_cells
 from layers.settings import InputError, suggest

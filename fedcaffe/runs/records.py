@@ -6,13 +6,13 @@ from typing import Any, Dict, List
 
 import numpy as np
 
-from fedcaffe.evaluation import measured_parts
-from fedcaffe.federation import Outcome, Submissions
 from fedcaffe.runs import reference_tables
 from fedcaffe.runs.files import csv_bytes
-from fedcaffe.scores import Scores
-from fedcaffe.server import Decision
-from fedcaffe.study import Study
+from fedcaffe.simulation.evaluation import measured_parts
+from fedcaffe.simulation.round import Outcome, Submissions
+from fedcaffe.simulation.scores import Scores
+from fedcaffe.simulation.server import Decision
+from fedcaffe.simulation.study import Study
 from layers.triggers import WHOLE
 
 Rows = Dict[str, List[List[Any]]]

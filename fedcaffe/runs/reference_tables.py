@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fedcaffe.federation import Outcome
-from fedcaffe.scores import Scores, Tally
-from fedcaffe.study import Study
+from fedcaffe.simulation.round import Outcome
+from fedcaffe.simulation.scores import Scores, Tally
+from fedcaffe.simulation.study import Study
 from layers.triggers import WHOLE
 
 _TALLY = ["average_loss", "accuracy", "correct_data", "total_data"]

@@ -10,15 +10,15 @@ from typing import Any
 import yaml
 from google.protobuf import json_format, text_format
 
-from fedcaffe import feed
-from fedcaffe.definition import EXPERIMENT, Definition, load_definition
-from fedcaffe.model import Side
+from fedcaffe.config import feed
+from fedcaffe.config.files import EXPERIMENT, Definition, load_definition
+from fedcaffe.config.overrides import flattened
 from fedcaffe.nets.graph import blob_name
+from fedcaffe.nets.model import Side
 from fedcaffe.nets.prototxt import to_text
 from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
-from fedcaffe.overrides import flattened
 from fedcaffe.runs.user_modules import find_modules
-from fedcaffe.study import Study
+from fedcaffe.simulation.study import Study
 from layers.batches import DataSettings
 from layers.plugins import modules_from
 from layers.poison import PoisonSettings

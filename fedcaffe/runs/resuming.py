@@ -9,14 +9,14 @@ from typing import Any, Mapping
 
 from google.protobuf import text_format
 
-from fedcaffe.definition import Definition
+from fedcaffe.config.files import Definition
 from fedcaffe.nets.schema import pb
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.checkpoint import CHECKPOINT, Mark
 from fedcaffe.runs.files import csv_bytes, read_cells
 from fedcaffe.runs.reader import FINAL, Run
 from fedcaffe.runs.resolved import flat_settings, stored_definition
-from fedcaffe.study import Study
+from fedcaffe.simulation.study import Study
 from layers.settings import InputError
 
 MAY_CHANGE = ("rounds", "report")

@@ -16,10 +16,9 @@ from typing import Any, Iterator
 import numpy as np
 import yaml
 
-from fedcaffe.definition import EXPERIMENT
+from fedcaffe.config.files import EXPERIMENT
+from fedcaffe.config.formats import FORMAT, INFO
 from fedcaffe.engines.engine import Engine
-from fedcaffe.federation import Outcome, State, sends_gradients
-from fedcaffe.formats import FORMAT, INFO
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.checkpoint import Mark, Progress
 from fedcaffe.runs.files import (
@@ -33,7 +32,8 @@ from fedcaffe.runs.files import (
 from fedcaffe.runs.reader import FINAL, REPORT, UPDATES, Run
 from fedcaffe.runs.resolved import flat_settings, resolved_files
 from fedcaffe.runs.resuming import MAY_CHANGE, check_resume
-from fedcaffe.study import Study
+from fedcaffe.simulation.round import Outcome, State, sends_gradients
+from fedcaffe.simulation.study import Study
 from fedcaffe.version import __version__
 from layers.settings import InputError
 from layers.yaml_text import read_mapping

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 from fedcaffe import RunError, pycaffe
-from fedcaffe.engines import availability, machine, resources
-from fedcaffe.federation import State, run_round
-from tests.driver.test_plugins import write_plugins
+from fedcaffe.engines import availability, machine
+from fedcaffe.simulation import resources
+from fedcaffe.simulation.round import State, run_round
 from tests.engines.test_training import before_the_classifier
+from tests.simulation.test_plugins import write_plugins
 from tests.support import BODY, ENGINE, ROOT, Case, caffe, inputs, python
 
 WIDE = before_the_classifier(
@@ -60,7 +61,7 @@ class Memory(Case):
 
     def test_running_out_all_the_same_says_what_to_do(self):
         self.project()
-        with mock.patch("fedcaffe.driver.run_round", side_effect=MemoryError("4 GiB")):
+        with mock.patch("fedcaffe.launch.driver.run_round", side_effect=MemoryError("4 GiB")):
             self.assertRaisesRegex(RunError, "round 1: out of memory.*lower --workers", self.train)
 
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from fedcaffe import RunError
 from fedcaffe.engines.tasks import Request, Schedule, Task
-from fedcaffe.federation import State, run_round
+from fedcaffe.simulation.round import State, run_round
 from tests.support import (
     BODY,
     ENGINE,

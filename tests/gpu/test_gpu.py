@@ -2,7 +2,7 @@
 
 import os
 
-from tests.agreement.test_agreement import small_resnet
+from tests.engines.agreement.test_agreement import small_resnet
 from tests.support import BODY, Case, final_weights
 
 

@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from fedcaffe.engines.pytorch import devices  # noqa: E402
-from tests.pytorch import test_device_paths as paths  # noqa: E402
+from tests.engines.pytorch import test_device_paths as paths  # noqa: E402
 from tests.support import Case, final_weights  # noqa: E402
 
 GPU = int(os.environ["FEDCAFFE_TEST_GPU"])

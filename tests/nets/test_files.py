@@ -5,14 +5,15 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedcaffe import InputError, presets
+from fedcaffe import InputError
+from fedcaffe.config import presets
 from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.fillers import Filler
 from fedcaffe.nets.graph import build_graph
 from fedcaffe.nets.prototxt import read_net
 from fedcaffe.nets.resnet import STAGES, STYLES, resnet
 from fedcaffe.nets.schema import TEST, pb
-from fedcaffe.weights import Layout
+from fedcaffe.nets.weights import Layout
 from tests.support import BODY, NORMED_BODY, Case, inputs
 
 

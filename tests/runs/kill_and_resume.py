@@ -94,7 +94,7 @@ def kill_once(kind):
 if __name__ == "__main__":
     is_torch = choose_engine("auto") == "torch"
     import_module(
-        "fedcaffe.engines.pytorch.backend" if is_torch else "fedcaffe.engines.caffe_backend"
+        "fedcaffe.engines.pytorch.backend" if is_torch else "fedcaffe.engines.caffe.backend"
     )
     kinds = ["worker", "worker", "driver of workers", "driver of workers", "Ctrl-C with workers"]
     kinds += ["checkpoint", "start"] * 8

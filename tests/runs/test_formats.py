@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from fedcaffe import Run
-from fedcaffe.definition import load_definition
+from fedcaffe.config.files import load_definition
 from fedcaffe.runs.files import read_table
-from tests.driver.test_reference import write_flat
 from tests.runs import old_rules
+from tests.simulation.test_reference import write_flat
 from tests.support import ROOT, Case, final_weights
 
 FIXTURES = ROOT / "tests/fixtures"

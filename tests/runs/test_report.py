@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from fedcaffe import Run
-from fedcaffe.alike import grouped
-from fedcaffe.report import comparison, exhibits
-from fedcaffe.report.summary import Interval, cell, summarize
+from fedcaffe.runs.alike import grouped
+from fedcaffe.runs.report import comparison, exhibits
+from fedcaffe.runs.report.summary import Interval, cell, summarize
 from tests.support import Case
 
 
@@ -66,7 +66,7 @@ class Groups(Case):
         shutil.copytree("one", "copy")
         self.train(seed=2, out="two")
         self.train(seed=3, out="half", rounds=2)
-        with mock.patch("fedcaffe.driver.run_round", side_effect=KeyboardInterrupt):
+        with mock.patch("fedcaffe.launch.driver.run_round", side_effect=KeyboardInterrupt):
             for folder, seed in (("half", 3), ("none", 4)):
                 self.assertRaises(KeyboardInterrupt, self.train, seed=seed, out=folder, resume=True)
         folders = ["one", "copy", "two", "half", "none"]

@@ -153,12 +153,12 @@ class ChangedFolders(Case):
 
     def test_more_rounds_that_fail_lose_no_model(self):
         model = Path("run/final.caffemodel").read_bytes()
-        with mock.patch("fedcaffe.driver.run_round", side_effect=OSError("no space")):
+        with mock.patch("fedcaffe.launch.driver.run_round", side_effect=OSError("no space")):
             self.assertEqual(self.command(*self.RESUME)[0], 1)
         self.assertEqual(Path("run/final.caffemodel").read_bytes(), model)
         self.assertFalse(Run("run").finished)
         self.assert_refused(["export", "run", "model.pt"], "unfinished")
-        with mock.patch("fedcaffe.driver.finish", side_effect=OSError("no space")):
+        with mock.patch("fedcaffe.launch.driver.finish", side_effect=OSError("no space")):
             self.assertEqual(self.command(*self.RESUME)[0], 1)
         self.assertEqual(Path("run/earlier_final.caffemodel").read_bytes(), model)
         self.assertFalse(Run("run").finished)

@@ -13,8 +13,8 @@ from fedcaffe.engines.pytorch.lanes import Lanes
 from fedcaffe.engines.pytorch.learners import Finished
 from fedcaffe.engines.pytorch.training import Trainer
 from fedcaffe.engines.tasks import Request, Task, Trained
-from fedcaffe.model import Model
-from fedcaffe.processes import RunError
+from fedcaffe.errors import RunError
+from fedcaffe.nets.model import Model
 from layers.settings import InputError
 
 _LARGEST_STACK = 128

@@ -16,8 +16,8 @@ from fedcaffe.engines.pytorch.program import Program
 from fedcaffe.engines.pytorch.regions import Box, Patch
 from fedcaffe.engines.pytorch.rewrite import evaluation_params
 from fedcaffe.engines.tasks import Request
-from fedcaffe.model import Model
 from fedcaffe.nets.graph import Node
+from fedcaffe.nets.model import Model
 from fedcaffe.nets.schema import TEST
 from layers.poison import Poisoner, PoisonSettings
 

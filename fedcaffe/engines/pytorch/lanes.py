@@ -23,7 +23,7 @@ from fedcaffe.engines.pytorch.objective import Objective, Stamp
 from fedcaffe.engines.pytorch.packing import Aligned
 from fedcaffe.engines.pytorch.scripts import Script, script_for
 from fedcaffe.engines.tasks import Task
-from fedcaffe.model import Model
+from fedcaffe.nets.model import Model
 
 _PAGE = 256
 """Passes whose batches are sent to the device together."""

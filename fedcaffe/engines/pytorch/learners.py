@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcaffe.attacks.base import Hook
 from fedcaffe.engines.pytorch.devices import upload
 from fedcaffe.engines.pytorch.packing import Packing
 from fedcaffe.engines.pytorch.update import clip_factor, new_history, take_step
 from fedcaffe.engines.tasks import Task
+from fedcaffe.methods.attacks.base import Hook
 from fedcaffe.nets.solver import Rule
 
 

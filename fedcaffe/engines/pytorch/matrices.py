@@ -1,4 +1,4 @@
-"""`fedcaffe.matrix` for updates that stay on the device. Only small results come to the host."""
+"""`methods.matrix` for updates that stay on the device. Only small results come to the host."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcaffe import matrix as host
+from fedcaffe.methods import matrix as host
 
 _BLOCK_VALUES = 2**25
 

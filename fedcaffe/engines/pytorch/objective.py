@@ -11,7 +11,7 @@ from torch import Tensor
 from fedcaffe.engines.pytorch.feeding import DeviceData, draw_on_host
 from fedcaffe.engines.pytorch.program import Program, flowing
 from fedcaffe.engines.tasks import Task
-from fedcaffe.model import Model
+from fedcaffe.nets.model import Model
 from fedcaffe.nets.schema import TRAIN
 from layers.poison import Poisoner
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcaffe.weights import Layout
+from fedcaffe.nets.weights import Layout
 
 ALIGNMENT = 64
 """In values: the 256 bytes of a fresh allocation."""

@@ -12,8 +12,8 @@ from torch import Tensor
 from fedcaffe.engines.pytorch import ops
 from fedcaffe.engines.pytorch.blobs import Blob, python_layer
 from fedcaffe.engines.pytorch.rewrite import optimized
-from fedcaffe.model import Side
 from fedcaffe.nets.graph import Node, blob_name
+from fedcaffe.nets.model import Side
 
 
 class _HostLayer:

@@ -9,8 +9,8 @@ from typing import Callable, Iterable, Mapping, Optional, Sequence
 import torch
 from torch import Tensor
 
-from fedcaffe.model import Side
 from fedcaffe.nets.graph import Graph, Node
+from fedcaffe.nets.model import Side
 
 Pair = Callable[[Node, Node], Optional[Sequence[Node]]]
 

@@ -20,7 +20,7 @@ from fedcaffe.engines.pytorch.objective import Objective, Stamp
 from fedcaffe.engines.pytorch.packing import Aligned, Packing
 from fedcaffe.engines.pytorch.scripts import script_for
 from fedcaffe.engines.tasks import Task
-from fedcaffe.model import Model
+from fedcaffe.nets.model import Model
 
 
 class _Feed(NamedTuple):

@@ -1,0 +1,5 @@
+"""The command line: arguments, progress and messages."""
+
+from fedcaffe.cli.arguments import main
+
+__all__ = ["main"]

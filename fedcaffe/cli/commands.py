@@ -1,0 +1,139 @@
+"""What each subcommand does. Its docstring is its help. Slow imports wait until they are needed."""
+
+from __future__ import annotations
+
+import logging
+from argparse import Namespace
+from pathlib import Path
+
+from tabulate import tabulate
+
+from fedcaffe.config import presets
+from fedcaffe.config.dba.checkpoints import to_state_dict
+from fedcaffe.config.files import load_definition
+from fedcaffe.config.formats import INFO
+from fedcaffe.config.overrides import parse_assignments
+from fedcaffe.engines.engine import Engine, parse_gpus
+from fedcaffe.engines.torch_files import save_arrays
+from fedcaffe.launch import driver
+from fedcaffe.launch import replay as replaying
+from fedcaffe.nets import resnet as resnets
+from fedcaffe.nets.caffemodel import read_blobs
+from fedcaffe.nets.spec import require
+from fedcaffe.runs import overview
+from fedcaffe.runs.files import csv_bytes, default_folder, is_vacant, write_atomically
+from fedcaffe.runs.reader import FINAL, Run
+from fedcaffe.runs.resolved import stored_definition
+from fedcaffe.simulation.study import Study, prepare
+from layers.plugins import modules_from
+
+log = logging.getLogger("fedcaffe")
+
+
+def train(options: Namespace) -> None:
+    """Run a federated experiment."""
+    flags = {key: value for key, value in vars(options).items() if key not in ("run", "set")}
+    driver.train(**flags, settings=parse_assignments(options.set))
+
+
+def _study(options: Namespace) -> Study:
+    flags = {key: getattr(options, key) for key in ("weights", "rounds", "seed")}
+    settings = driver.with_shortcuts(parse_assignments(options.set), **flags)
+    files = options.solver, options.params
+    definition = load_definition(*files, settings, options.data, options.train_warmup)
+    with Engine(options.engine, workers=getattr(options, "workers", None)) as engine:
+        return prepare(definition, engine)
+
+
+def check(options: Namespace) -> None:
+    """Check an experiment without training, and print its shapes and settings."""
+    study = _study(options)
+    print(overview.study_summary(study), "", *study.notices(), sep="\n")
+    for warning in study.warnings():
+        log.warning(warning)
+    print("All checks passed.")
+
+
+def init(options: Namespace) -> None:
+    """Copy a preset or a sweep out for editing."""
+    folder = Path(options.folder or options.preset)
+    presets.copy_out(options.preset, folder)
+    sweep_file = folder / f"{options.preset}.yaml"
+    then = (
+        f"sweep {sweep_file}" if sweep_file.exists() else f"train --solver {folder}/solver.prototxt"
+    )
+    print(f"Copied to {folder}. Run it with: fedcaffe {then}")
+
+
+def partition(options: Namespace) -> None:
+    """Print who holds which images, and draw it."""
+    plot = Path(options.plot) if options.plot else None
+    require(not plot or plot.suffix.lower() in (".pdf", ".png"), f"{plot}: must be .pdf or .png")
+    study = _study(options)
+    with modules_from(study.definition.folders):
+        counts = overview.class_counts(study)
+    print(overview.partition_table(counts))
+    if plot:
+        from fedcaffe.runs.report import figures
+
+        with figures.style():
+            write_atomically(plot, figures.render(figures.partition(counts), plot.suffix[1:]))
+
+
+def sweep(options: Namespace) -> None:
+    """Run a grid of settings over several seeds."""
+    from fedcaffe.launch.sweeps.grid import read_sweep
+    from fedcaffe.launch.sweeps.sweep import run_sweep
+
+    grid = read_sweep(options.file, options.solver, options.seeds, parse_assignments(options.set))
+    folder = Path(options.out) if options.out else default_folder(grid.name, options.resume)
+    machine = options.engine, parse_gpus(options.gpu), options.workers, options.ray
+    run_sweep(grid, folder, options.data, options.resume, *machine)
+
+
+def report(options: Namespace) -> None:
+    """Compare runs on one page."""
+    from fedcaffe.runs.report import comparison, pages
+
+    runs = []
+    for path in map(Path, options.runs):
+        inside = [] if (path / INFO).is_file() else sorted(path.rglob(INFO))
+        runs += [Run(file.parent) for file in inside] or [Run(path)]
+    folder = Path(options.out) if options.out else default_folder("report", resume=False)
+    is_other = any((folder / name).exists() for name in (INFO, "sweep.json"))
+    require(not is_other, f"{folder}: its own report would be overwritten; give another --out")
+    print(pages.write_comparison("Comparison", comparison.of_any(runs), folder))
+
+
+def replay(options: Namespace) -> None:
+    """Show a run's saved updates to another defence."""
+    require(not options.out or is_vacant(Path(options.out)), f"{options.out}: is not empty")
+    with Engine(options.engine, workers=1) as engine:
+        settings = parse_assignments(options.set)
+        tables = replaying.replay(Run(options.folder), settings, engine, options.data)
+    print(tabulate(tables["defence"], "firstrow", floatfmt=".3f", missingval="-"))
+    for name, rows in tables.items() if options.out else ():
+        write_atomically(Path(options.out, f"{name}.csv"), csv_bytes(rows))
+
+
+def export(options: Namespace) -> None:
+    """Write a run's model as a PyTorch state dict."""
+    run, file = Run(options.folder), Path(options.file)
+    is_trained = run.has_all_rounds and (run.path / FINAL).is_file()
+    require(is_trained, f"{run.path}: is unfinished; --resume finishes it")
+    require(not file.exists(), f"{file} exists, and is not overwritten")
+    require(file.parent.is_dir(), f"{file.parent} is not a folder")
+    with Engine(options.engine) as engine:
+        layout = prepare(stored_definition(run.path, options.data), engine).model.layout
+    weights = layout.from_blobs(read_blobs(run.path / FINAL), run.path / FINAL)
+    save_arrays(file, to_state_dict(weights, layout))
+
+
+def resnet(options: Namespace) -> None:
+    """Print a ResNet's prototxt."""
+    print(resnets.resnet(options.depth, options.style, options.deploy), end="")
+
+
+def list_(options: Namespace) -> None:
+    """Print every preset, defence, attack and setting."""
+    print(overview.settings_reference(), end="")

@@ -1,0 +1,1 @@
+"""What the user wrote: files, presets and overrides."""

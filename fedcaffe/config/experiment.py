@@ -1,0 +1,177 @@
+"""The settings of `experiment.yaml`: what the federation does."""
+
+from __future__ import annotations
+
+from typing import Any, Dict, List, Literal, Optional, Union
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
+
+from fedcaffe.methods.attacks.base import Sending, Training
+from fedcaffe.methods.attacks.sending import SENDINGS, Plain
+from fedcaffe.methods.attacks.training import TRAININGS
+from fedcaffe.methods.defences import DEFENCES
+from fedcaffe.methods.defences.averaging import Mean
+from fedcaffe.methods.defences.base import Defence
+from layers.draws import MAX_SEED
+from layers.plugins import calling, choose
+from layers.settings import Settings
+
+MAX_ROUNDS = 1_000_000
+MAX_EPOCHS = 10_000
+
+
+class Warmup(Settings):
+    rounds: int = Field(default=0, ge=0, le=MAX_ROUNDS)
+    """Clean opening rounds, under the plain mean. `weights` takes their place."""
+    server_rate: float = Field(default=1, gt=0)
+    """The server rate in those rounds."""
+
+
+class Attack(Settings):
+    attackers: Union[NonNegativeInt, List[NonNegativeInt]] = 0
+    """Their ids, or how many: then those whose image counts are nearest the mean."""
+    shots: Literal["single", "multi"] = "single"
+    """Each attacker strikes once, or in every round from `start`."""
+    start: Optional[PositiveInt] = None
+    """The first strike's round. By default the one after the warm-up."""
+    interval: int = Field(default=2, ge=0)
+    """Rounds between single shots. A lone attacker waits for the last part's round."""
+    rounds: Optional[List[List[PositiveInt]]] = None
+    """A list of rounds for each attacker, in place of `shots`, `start` and `interval`."""
+    whole_trigger: bool = False
+    """Every attacker draws the whole trigger. Otherwise only a lone attacker does."""
+    rate: Optional[float] = Field(default=None, ge=0)
+    """A striking attacker's learning rate. By default the solver's `base_lr`."""
+    epochs: Optional[int] = Field(default=None, gt=0, le=MAX_EPOCHS)
+    """A striking attacker's epochs. By default `local_epochs`."""
+    rate_drops: bool = True
+    """The rate falls tenfold after 20% and 80% of those epochs, rounded up."""
+    momentum_drops: bool = True
+    """Momentum falls with that rate, as in PyTorch. Otherwise it keeps its rate, as in Caffe."""
+    training: List[SerializeAsAny[Training]] = []
+    """A change to the attacker's training, or a list of them."""
+    sending: SerializeAsAny[Sending] = Plain(name="plain")
+    """What a striking attacker sends."""
+
+    @field_validator("training", mode="before")
+    @classmethod
+    def _choose_training(cls, given: Any) -> Any:
+        listed = given if isinstance(given, list) else [] if given is None else [given]
+        return [choose(item, Training, TRAININGS) for item in listed]
+
+    @field_validator("sending", mode="before")
+    @classmethod
+    def _choose_sending(cls, given: Any) -> Any:
+        return choose(given, Sending, SENDINGS)
+
+    @property
+    def count(self) -> int:
+        return self.attackers if isinstance(self.attackers, int) else len(self.attackers)
+
+    @model_validator(mode="after")
+    def _check(self) -> Attack:
+        if isinstance(self.attackers, list) and len(set(self.attackers)) < self.count:
+            raise ValueError("attackers lists an id twice")
+        if self.rounds is not None and self.count not in (0, len(self.rounds)):
+            raise ValueError(f"rounds needs a list for each of the {self.count} attackers")
+        return self
+
+
+class Evaluation(Settings):
+    every: int = Field(default=1, gt=0)
+    """Rounds between measurements. The last round is always measured."""
+    parts: bool = True
+    """Measure each part of the trigger, beside the whole."""
+    images: Optional[PositiveInt] = None
+    """Use this many test images, evenly spaced, in place of all."""
+
+
+class Experiment(Settings):
+    seed: int = Field(default=1, ge=0, le=MAX_SEED)
+    """Decides the partition, the initial weights, the cohorts and the batches."""
+    rounds: int = Field(default=10, gt=0, le=MAX_ROUNDS)
+    """The last round, counting the warm-up."""
+    cohort: int = Field(default=10, gt=0)
+    """Participants a round."""
+    cohort_mode: Literal["scheduled", "random", "fixed"] = "scheduled"
+    """Strikers are put in and the rest drawn; everyone is drawn; or `cohort_ids` always train."""
+    cohort_ids: Optional[List[NonNegativeInt]] = None
+    """The fixed cohort. By default the first `cohort` participants that hold images."""
+    cohorts: Dict[PositiveInt, List[NonNegativeInt]] = {}
+    """The ids that train in each round named; other rounds are drawn. A list starts at round 1."""
+    local_epochs: int = Field(default=1, gt=0, le=MAX_EPOCHS)
+    """An honest participant's epochs in a round."""
+    local_rounds: int = Field(default=1, gt=0, le=MAX_ROUNDS)
+    """Rounds that a cohort trains locally between aggregations, after the warm-up."""
+    server_rate: float = Field(default=1, gt=0)
+    """The multiple of the aggregate that is added to the global model."""
+    warmup: Warmup = Warmup()
+    weights: Optional[str] = None
+    """A Caffe or PyTorch weights file to start from, in the round after the warm-up."""
+    attack: Attack = Attack()
+    defence: SerializeAsAny[Defence] = Mean(name="mean")
+    """How updates are aggregated."""
+    clip: Optional[float] = Field(default=None, gt=0)
+    """Cut each update to this norm before the defence sees it."""
+    noise: float = Field(default=0, ge=0)
+    """Standard deviation of Gaussian noise added to each parameter after the round."""
+    evaluation: Evaluation = Evaluation()
+    precision: Literal["float32", "tf32", "bfloat16"] = "float32"
+    """Arithmetic of the torch engine. Only float32 agrees with Caffe."""
+    stack: Optional[bool] = None
+    """Train a cohort as one computation on the torch engine. By default the net's size decides."""
+    save_updates: bool = False
+    """Keep every round's updates after the warm-up, for `fedcaffe replay`."""
+    save_rounds: List[PositiveInt] = []
+    """Rounds after which the global model is kept, as `round_<n>.caffemodel`."""
+    reference_csv: bool = False
+    """Also write the result files of the DBA code."""
+    report: bool = True
+    """Write `report.html` and the figures when the run ends."""
+    format1: bool = False
+    """Keep the rules of format 1 run folders on `iter_size` and plug-ins; they resume with it."""
+
+    @field_validator("defence", mode="before")
+    @classmethod
+    def _choose_defence(cls, given: Any) -> Any:
+        return choose(given, Defence, DEFENCES)
+
+    @field_validator("cohorts", mode="before")
+    @classmethod
+    def _number_cohorts(cls, given: Any) -> Any:
+        return dict(enumerate(given, 1)) if isinstance(given, list) else given or {}
+
+    @property
+    def cohort_size(self) -> int:
+        return len(self.cohort_ids) if self.cohort_ids else self.cohort
+
+    @model_validator(mode="after")
+    def _check(self) -> Experiment:
+        if self.cohort_ids is not None:
+            if self.cohort_mode != "fixed":
+                raise ValueError("cohort_ids needs cohort_mode: fixed")
+            if not self.cohort_ids or len(set(self.cohort_ids)) < len(self.cohort_ids):
+                raise ValueError("cohort_ids must list at least one id, and each only once")
+        if self.cohorts and self.cohort_mode == "fixed":
+            raise ValueError("give either cohorts, or cohort_mode: fixed")
+        for round, ids in self.cohorts.items():
+            if not len(set(ids)) == len(ids) == self.cohort:
+                raise ValueError(
+                    f"cohorts: round {round} must list {self.cohort} different ids, as cohort "
+                    f"is {self.cohort}, not {ids!r:.80}"
+                )
+        if self.weights and self.rounds <= self.warmup.rounds:
+            raise ValueError(
+                f"weights take the place of rounds 1 to {self.warmup.rounds}, so rounds must be "
+                f"above that, not {self.rounds}; or set warmup.rounds=0"
+            )
+        with calling(self.defence, "check"):
+            self.defence.check(self.cohort_size)
+        return self

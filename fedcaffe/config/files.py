@@ -1,0 +1,223 @@
+"""Reads a solver, its net and an experiment file, and applies every override to them."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Mapping
+
+from fedcaffe.config import feed, formats, presets
+from fedcaffe.config.dba import settings as reference
+from fedcaffe.config.experiment import Experiment
+from fedcaffe.config.overrides import merge, nested, plain, set_fields
+from fedcaffe.nets.prototxt import NetFile
+from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
+from fedcaffe.nets.solver import NET_FIELDS, read_solver, solver_nets
+from layers.plugins import modules_from
+from layers.settings import InputError, suggest, validate
+from layers.yaml_text import read_mapping
+
+EXPERIMENT = "experiment.yaml"
+MAX_EXTENDS = 16
+_EMPTY = "{} is empty, so the run has the defaults: 10 rounds, no attackers and no defence"
+_FORMAT1 = "This run began in format 1, and keeps its rules on momentum, epochs and labels"
+# Both phases must agree on these, so an override of one layer reaches its twin.
+_COMMON_KEYS = ("dataset", "root", "resize", "trigger", "target")
+
+
+@dataclass(frozen=True)
+class Definition:
+    """Everything that the user wrote. Paths in it are absolute."""
+
+    name: str
+    solver: Message
+    solver_path: Path
+    net: NetFile
+    experiment: Experiment
+    folders: tuple[Path, ...]
+    """Where the user's own modules are looked for."""
+    notices: tuple[str, ...] = ()
+
+    def net_in(self, phase: int) -> NetFile:
+        states = [self.solver.train_state] if phase == TRAIN else self.solver.test_state
+        return self.net.in_state(phase, states[0] if states else None)
+
+
+def load_definition(
+    solver: str | Path | None,
+    params: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    data: str | Path | None = None,
+    train_warmup: bool = False,
+    beside: Path = Path(),
+    format1: bool = False,
+) -> Definition:
+    """`settings` has dotted keys, and wins over the files. Paths may be relative to `beside`.
+
+    With `format1`, or from the files of such a run folder, what is not given is as it was then.
+    """
+    overrides = _with_absolute_paths(nested(plain(settings or {})), beside)
+    solver_path, params_path = _find_files(solver, params, beside)
+    solver_message = read_solver(solver_path)
+    net = _one_net(solver_message, solver_path)
+    values = _read_experiment(params_path, solver_path.parent) if params_path else {}
+    notices = [_EMPTY.format(params_path)] if params_path and not values else []
+    if params_path and params_path.name == EXPERIMENT:
+        format1 = format1 or formats.is_format1(params_path.parent)
+    if params_path and reference.is_reference(values):
+        ignored = overrides.pop(reference.IGNORE_KEYS, values.pop(reference.IGNORE_KEYS, []))
+        flags = reference.Flags(overrides.get("weights"), train_warmup, ignored, format1)
+        values, notices = reference.convert(values, params_path, net, flags)
+    if format1:
+        values = merge(formats.FORMAT1_EXPERIMENT, values)
+        notices.append(_FORMAT1)
+    values = merge(values, {**overrides, "weights": None} if train_warmup else overrides)
+
+    where = f"{params_path or solver_path}{' and its overrides' if overrides else ''}"
+    solver_values = values.pop("solver", None) or {}
+    set_fields(solver_message, solver_values, f"{where}: solver")
+    for key in set(solver_values) & {*NET_FIELDS, "solver_type"}:
+        raise InputError(f"{where}: solver.{key} cannot be overridden; edit the solver file")
+    near = [path.parent for path in (params_path, solver_path, net.path) if path]
+    folders = tuple(dict.fromkeys(folder.absolute() for folder in [*near, beside, Path()]))
+    layer_values = values.pop("layers", None) or {}
+    with modules_from(folders):
+        experiment = validate(Experiment, values, where)
+    name = run_name(solver, params, beside)
+    definition = Definition(
+        name, solver_message, solver_path, net, experiment, folders, tuple(notices)
+    )
+    return replace(definition, net=_override_layers(definition, layer_values, data, where))
+
+
+def run_name(solver: str | Path | None, params: str | Path | None, beside: Path = Path()) -> str:
+    solver_path, params_path = _find_files(solver, params, beside)
+    stems = [solver_path.parent.resolve().name]
+    if params and params_path:
+        stems.append(params_path.stem)
+    return "-".join(stem for stem in stems if stem != "experiment") or "run"
+
+
+def _find_files(
+    solver: str | Path | None, params: str | Path | None, beside: Path
+) -> tuple[Path, Path | None]:
+    if solver is None:
+        if params is None:
+            raise InputError(f"give --solver a file or one of {', '.join(presets.preset_names())}")
+        params_path = presets.find_yaml(params, [beside, Path()], "experiment")
+        solver = reference.preset_for(read_mapping(params_path), params_path)
+    solver_path = presets.find_solver(solver, beside)
+    if params is None:
+        return solver_path, presets.first_file([solver_path.with_name(EXPERIMENT)])
+    # A bare name, such as `centralized`, is first of all one of the solver's own experiments.
+    own = [] if Path(params).suffix else [solver_path.parent]
+    folders = [*own, beside, Path(), solver_path.parent]
+    return solver_path, presets.find_yaml(params, folders, "experiment")
+
+
+def _read_experiment(path: Path, solver_folder: Path, depth: int = 1) -> dict[str, Any]:
+    values = read_mapping(path)
+    parent = values.pop("extends", None)
+    values = _with_absolute_paths(nested(values), path.parent)
+    if parent is None:
+        return values
+    if depth == MAX_EXTENDS:
+        raise InputError(f"{path}: extends goes in a circle, or over {MAX_EXTENDS} files deep")
+    parent_path = presets.find_yaml(str(parent), [path.parent, solver_folder], "experiment")
+    return dict(merge(_read_experiment(parent_path, solver_folder, depth + 1), values))
+
+
+def _absolute(name: Any, folder: Path) -> Any:
+    """Beside the file that names it, or else in the working directory."""
+    if not isinstance(name, (str, Path)):
+        return name
+    path = Path(os.path.expanduser(name))
+    return str(
+        (path if path.exists() and not (folder / path).exists() else folder / path).absolute()
+    )
+
+
+def _with_absolute_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    if values.get("weights"):
+        values["weights"] = _absolute(values["weights"], folder)
+    if isinstance(values.get("layers"), dict):
+        layers = values["layers"].items()
+        values["layers"] = {name: _absolute_layer_paths(given, folder) for name, given in layers}
+    return values
+
+
+def _absolute_layer_paths(values: Any, folder: Path) -> Any:
+    if not isinstance(values, dict):
+        return values
+    values = dict(values)
+    if values.get("root"):
+        values["root"] = _absolute(values["root"], folder)
+    trigger = values.get("trigger")
+    if isinstance(trigger, dict) and trigger.get("image"):
+        values["trigger"] = {**trigger, "image": _absolute(trigger["image"], folder)}
+    return values
+
+
+def _one_net(solver: Message, path: Path) -> NetFile:
+    """The solver's net, with a separate test net's layers folded in under phase rules."""
+    train, tests = solver_nets(solver, path)
+    for field in NET_FIELDS:
+        solver.ClearField(field)
+    if not tests:
+        return train
+    message = pb.NetParameter(name=train.message.name)
+    places: list[str] = []
+    test_state = solver.test_state[0] if solver.test_state else None
+    for net in (train.in_state(TRAIN, solver.train_state), tests[0].in_state(TEST, test_state)):
+        places += net.places
+        for layer in net.message.layer:
+            layer.include.add(phase=net.message.state.phase)
+            message.layer.append(layer)
+    return NetFile(message, tuple(places), train.path)
+
+
+def _override_layers(
+    definition: Definition, values: Any, data: str | Path | None, where: str
+) -> NetFile:
+    net = replace(definition.net, message=copy_of(definition.net.message))
+    layers = list(net.message.layer)
+    if not isinstance(values, dict):
+        raise InputError(f"{where}: layers: expected settings under each layer's name")
+    changes: list[dict[str, Any]] = [{} for _ in layers]
+    for name, given in values.items():
+        named = [index for index, layer in enumerate(layers) if layer.name == name]
+        if not named:
+            known = {layer.name for layer in layers}
+            raise InputError(f"{where}: layers: no layer '{name}'{suggest(name, known)}")
+        if not isinstance(given, dict):
+            raise InputError(f"{where}: layers.{name}: expected 'key: value' pairs")
+        chosen = next((index for index in named if _trains(layers[index])), named[0])
+        for index, layer in enumerate(layers):
+            if _are_twins(layer, layers[chosen]):
+                changes[index].update({key: given[key] for key in _COMMON_KEYS if key in given})
+        changes[chosen].update(given)
+    for index, (layer, change) in enumerate(zip(layers, changes)):
+        if data is not None and feed.is_ours(layer, feed.DATA):
+            change["root"] = _absolute(data, Path())
+        if feed.is_ours(layer, feed.DATA) or feed.is_ours(layer, feed.POISON):
+            written = feed.read_param_str(layer, net.where(index))
+            merged = merge(_absolute_layer_paths(written, net.path.parent), change)
+            if definition.experiment.format1:
+                merged.setdefault("format1", True)
+            feed.write_param_str(layer, merged)
+        elif layer.type != "Python":
+            set_fields(layer, change, f"{where}: layers.{layer.name}")
+        elif change:
+            feed.write_param_str(layer, merge(feed.read_param_str(layer, net.where(index)), change))
+    return net
+
+
+def _trains(layer: Message) -> bool:
+    alone = NetFile(pb.NetParameter(layer=[layer]), ("",), Path())
+    return bool(alone.in_state(TRAIN).message.layer)
+
+
+def _are_twins(one: Message, other: Message) -> bool:
+    kinds = (feed.DATA, feed.POISON)
+    return any(feed.is_ours(one, kind) and feed.is_ours(other, kind) for kind in kinds)

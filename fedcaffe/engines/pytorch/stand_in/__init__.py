@@ -1,0 +1,71 @@
+"""A stand-in for pycaffe, on the torch engine's layer table.
+
+Where real Caffe would abort the process, this raises `InputError`.
+"""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+from fedcaffe.engines.pytorch.blobs import Layer
+from fedcaffe.nets.schema import TEST, TRAIN, pb
+from fedcaffe.nets.table import LAYER_TYPES
+from layers.settings import InputError
+
+if find_spec("torch"):  # Beside real Caffe there may be none, and `install` must still work.
+    from fedcaffe.engines.pytorch.stand_in.mode import (
+        set_device,
+        set_mode_cpu,
+        set_mode_gpu,
+        set_random_seed,
+    )
+    from fedcaffe.engines.pytorch.stand_in.net import Net
+    from fedcaffe.engines.pytorch.stand_in.solvers import (
+        AdamSolver,
+        NesterovSolver,
+        SGDSolver,
+        get_solver,
+    )
+
+__all__ = [
+    "TEST",
+    "TRAIN",
+    "AdamSolver",
+    "Layer",
+    "NesterovSolver",
+    "Net",
+    "SGDSolver",
+    "get_solver",
+    "install",
+    "layer_type_list",
+    "set_device",
+    "set_mode_cpu",
+    "set_mode_gpu",
+    "set_random_seed",
+]
+__version__ = "1.0.0"
+
+proto = ModuleType("caffe.proto")
+_caffe_pb2 = vars(proto)["caffe_pb2"] = ModuleType("caffe.proto.caffe_pb2")
+vars(_caffe_pb2).update(vars(pb), TRAIN=TRAIN, TEST=TEST)
+
+
+def layer_type_list() -> list[str]:
+    return sorted([*LAYER_TYPES, "Python"])
+
+
+def install(force: bool = False) -> None:
+    """Answer `import caffe` from now on, unless real Caffe imports and `force` is off."""
+    if not force:
+        try:
+            if hasattr(import_module("caffe"), "Net"):
+                return
+        except ImportError:
+            pass
+    if not find_spec("torch"):
+        raise InputError("the pycaffe stand-in needs PyTorch (pip install torch)")
+    this = sys.modules[__name__]
+    sys.modules.update({"caffe": this, "caffe.proto": proto, "caffe.proto.caffe_pb2": _caffe_pb2})

@@ -1,0 +1,9 @@
+"""What FedCaffe raises."""
+
+from layers.settings import InputError
+
+__all__ = ["InputError", "RunError"]
+
+
+class RunError(RuntimeError):
+    """A run failed on the way. Its last checkpoint is intact."""

@@ -1,0 +1,1 @@
+"""What a user starts: a run, a replay or a sweep."""

@@ -1,0 +1,163 @@
+"""Runs an experiment from its files to its run folder."""
+
+from __future__ import annotations
+
+import datetime
+import logging
+import math
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Iterator, Mapping, Sequence
+
+from threadpoolctl import threadpool_limits
+
+from fedcaffe.config.files import load_definition, run_name
+from fedcaffe.config.formats import is_format1
+from fedcaffe.engines.engine import Engine, parse_gpus
+from fedcaffe.errors import RunError
+from fedcaffe.runs import records
+from fedcaffe.runs.files import default_folder
+from fedcaffe.runs.reader import FINAL, Run
+from fedcaffe.runs.resolved import SOLVER
+from fedcaffe.runs.writer import RunWriter, drop_set_aside, open_run
+from fedcaffe.simulation.evaluation import evaluate, is_due
+from fedcaffe.simulation.resources import USE_LESS
+from fedcaffe.simulation.round import State, run_round
+from fedcaffe.simulation.scores import Scores
+from fedcaffe.simulation.study import prepare
+from layers.plugins import blame, modules_from
+from layers.triggers import WHOLE
+
+log = logging.getLogger("fedcaffe")
+
+_SHARED_CHECKPOINT_SECONDS = 60
+
+
+def train(
+    solver: str | Path | None = None,
+    params: str | Path | None = None,
+    *,
+    engine: str = "auto",
+    gpu: str | int | Sequence[int] | None = None,
+    workers: int | None = None,
+    data: str | Path | None = None,
+    weights: str | Path | None = None,
+    rounds: int | None = None,
+    seed: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    resume: bool = False,
+    train_warmup: bool = False,
+) -> Run:
+    """Run `fedcaffe train`. The arguments are its flags; `settings` holds the `--set` keys."""
+    if resume and out is not None and solver is None and params is None:
+        solver = Run(out).path / SOLVER
+    settings = with_shortcuts(settings, weights=weights, rounds=rounds, seed=seed)
+    folder = default_folder(run_name(solver, params), resume) if out is None else Path(out)
+    format1 = resume and is_format1(folder)
+    definition = load_definition(solver, params, settings, data, train_warmup, format1=format1)
+    with Engine(engine, parse_gpus(gpu), workers) as chosen:
+        study = prepare(definition, chosen)
+        for notice in study.notices():
+            log.info(notice)
+        for warning in study.warnings():
+            log.warning(warning)
+        chosen.open(study.model)
+        with open_run(study, folder, resume) as writer:
+            log.info("Writing %s, with %s", folder, chosen.description())
+            finish(writer, chosen, advance([writer], chosen))
+    return Run(folder)
+
+
+def with_shortcuts(settings: Mapping[str, Any] | None, **flags: Any) -> dict[str, Any]:
+    return {**(settings or {}), **{key: v for key, v in flags.items() if v is not None}}
+
+
+def advance(
+    writers: Sequence[RunWriter],
+    engine: Engine,
+    until: int | None = None,
+    seconds: float = math.inf,
+) -> State:
+    """Run rounds, and record each with every writer that lacks it.
+
+    Several writers must be runs that train alike up to `until`. They may be measured differently.
+    """
+    leader = min(writers, key=lambda writer: writer.round)
+    study, state = leader.study, leader.state()
+    for notice in filter(None, [writer.note_engine(engine) for writer in writers]):
+        log.warning(notice)
+    last, first, started = until or study.experiment.rounds, state.round, time.monotonic()
+    # Copies of one checkpoint for a hundred runs would take longer than the round.
+    pause, saved = _SHARED_CHECKPOINT_SECONDS * (len(writers) > 1), started
+    out_of_time = False
+    with threadpool_limits(1), modules_from(study.definition.folders):
+        while state.round < last and not out_of_time:
+            with _naming_the_round(state.round + 1, leader.folder):
+                state, scores = _one_round(leader, writers, engine, state)
+                now = time.monotonic()
+                out_of_time = now - started > seconds
+                if now - saved >= pause or state.round >= last or out_of_time:
+                    for writer in (writer for writer in writers if writer.round == state.round):
+                        writer.checkpoint(state)
+                    saved = now
+            left = (now - started) / (state.round - first) * max(last - state.round, 0)
+            log.info(_progress(state.round, last, scores, leader, left))
+    return state
+
+
+@contextmanager
+def _naming_the_round(round: int, folder: Path) -> Iterator[None]:
+    kept = f"The last checkpoint is kept, and --resume continues {folder}"
+    try:
+        yield
+    except MemoryError as error:
+        raise RunError(f"round {round}: out of memory ({error}); {USE_LESS}\n{kept}") from error
+    except (RunError, OSError) as error:
+        cause = blame(error) or error
+        raise RunError(f"round {round}: {cause}\n{kept}") from error.__cause__ or error
+
+
+def _one_round(
+    leader: RunWriter, writers: Sequence[RunWriter], engine: Engine, state: State
+) -> tuple[State, Scores | None]:
+    outcome = run_round(leader.study, engine, state)
+    state = outcome.state
+    measured: list[tuple[Any, Scores, float]] = []
+    for writer in (writer for writer in writers if writer.round < state.round):
+        study, scores, seconds = writer.study, None, 0.0
+        if is_due(study, state.round):
+            way = study.model.poison, study.experiment.evaluation
+            if way not in [known for known, _, _ in measured]:
+                started = time.perf_counter()
+                scores = evaluate(study, engine, state.weights)
+                measured.append((way, scores, time.perf_counter() - started))
+            scores, seconds = next(result[1:] for result in measured if result[0] == way)
+        writer.record(outcome, records.rows(study, outcome, scores, outcome.seconds + seconds))
+    for warning in records.warnings(outcome, scores):
+        log.warning("Round %d: %s", state.round, warning)
+    return state, scores
+
+
+def _progress(round: int, last: int, scores: Scores | None, writer: RunWriter, left: float) -> str:
+    parts = [f"round {round:{len(str(last))}}/{last}"]
+    if scores:
+        rates = {"accuracy": scores.clean, "attack success": scores.triggered.get(WHOLE)}
+        parts += [f"{name} {tally.rate or 0:6.1%}" for name, tally in rates.items() if tally]
+    parts.append(f"{datetime.timedelta(seconds=int(left))} left")
+    plan = writer.study.plan
+    strikers = sorted(set(plan.strikers(plan.span(round))) & set(plan.cohort(plan.span(round))))
+    return "  ".join(parts + [f"strike by {', '.join(map(str, strikers))}"] * bool(strikers))
+
+
+def finish(writer: RunWriter, engine: Engine, state: State) -> None:
+    writer.save_model(FINAL, state.weights)
+    if writer.study.experiment.report:
+        # Matplotlib is slow to import, and workers never need it.
+        from fedcaffe.runs.report import exhibits, pages
+
+        with modules_from(writer.study.definition.folders):
+            exhibits.save(writer.study, engine, writer.folder)
+        log.info("Report: %s", pages.write_run_report(Run(writer.folder), writer.folder))
+    drop_set_aside(writer.folder)

@@ -1,0 +1,87 @@
+"""Shows a run's saved updates to another defence, without training any participant."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, Mapping
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from fedcaffe.config.files import EXPERIMENT, load_definition
+from fedcaffe.engines.engine import Engine
+from fedcaffe.methods.defences import DEFENCES
+from fedcaffe.nets.spec import require
+from fedcaffe.runs.checkpoint import stored_arrays
+from fedcaffe.runs.reader import UPDATES, Run
+from fedcaffe.runs.records import DEFENCE_HEADER, defence_row
+from fedcaffe.runs.resolved import SOLVER
+from fedcaffe.simulation.round import State, Submissions, aggregate, attack_caller
+from fedcaffe.simulation.study import Study, prepare
+from layers.plugins import modules_from
+
+_SERVERS_KEYS = ("defence", "clip", "noise")
+_WITHOUT_MEMORY = set(DEFENCES) - {"foolsgold", "centered_clip"}
+
+
+def replay(
+    run: Run, settings: Mapping[str, Any], engine: Engine, data: str | None = None
+) -> dict[str, list[list[Any]]]:
+    """Tables of what the defence decides. Each round starts from the run's own global model."""
+    for key in settings:
+        known = key.partition(".")[0] in _SERVERS_KEYS
+        require(known, f"--set {key}: a replay can change only {', '.join(_SERVERS_KEYS)}")
+    named = (run.path / UPDATES).glob("round_*.npz")
+    files = sorted((f for f in named if re.fullmatch(r"round_\d+", f.stem)), key=_round_of)
+    require(files, f"{run.path}: has no saved updates; train with --set save_updates=true")
+    definition = load_definition(run.path / SOLVER, run.path / EXPERIMENT, settings, data)
+    study = prepare(definition, engine)
+    if study.experiment.defence.name not in _WITHOUT_MEMORY:
+        _require_no_gap(files, study)
+    engine.open(study.model)
+    rounds: list[list[Any]] = [DEFENCE_HEADER]
+    participants: list[list[Any]] = [["round", "participant", "attacker", "weight", "distance"]]
+    memory: dict[str, np.ndarray] = {}
+    with threadpool_limits(1), modules_from(definition.folders):
+        for file in files:
+            state, sent = _saved_round(file, study)
+            decision = aggregate(study, engine, replace(state, defence=memory), sent)
+            memory = decision.state
+            rounds.append(defence_row(sent, decision))
+            columns = sent.ids, sent.striking * 1, decision.participant_weights, decision.distances
+            participants += [[sent.round, *row] for row in zip(*(c.tolist() for c in columns))]
+    return {"defence": rounds, "participants": participants}
+
+
+def _saved_round(file: Path, study: Study) -> tuple[State, Submissions]:
+    with stored_arrays(file, "; train the run again, or remove it and the later ones") as stored:
+        values = {field.name: stored[field.name] for field in fields(Submissions)}
+        weights, last_step = stored["weights"], stored.get("last_step")
+    sent = Submissions(**{**values, "round": _round_of(file)})
+    shape = (len(sent.ids), study.model.layout.size)
+    require(sent.updates.shape == shape, f"{file}: its updates are another net's")
+    state = State(sent.round - 1, weights, weights if last_step is None else last_step)
+    experiment = study.experiment
+    if last_step is not None and experiment.defence.needs_gradients and sent.striking.any():
+        require(
+            experiment.local_rounds == 1,
+            f"{file}: has the gradients as trained, not as {experiment.attack.sending.name} would "
+            f"send them over several local rounds; train with {experiment.defence.name} instead",
+        )
+        caller = attack_caller(study, state, sent.round)
+        caller.send_gradients(experiment.attack.sending, sent.gradients, sent.rows)
+    return state, sent
+
+
+def _require_no_gap(files: list[Path], study: Study) -> None:
+    """A defence with a memory would go on as if the missing round had never been."""
+    round = study.experiment.warmup.rounds
+    for file in files:
+        round = study.plan.span(round + 1)[-1]
+        require(_round_of(file) == round, f"{file.parent}: has lost round_{round}.npz")
+
+
+def _round_of(file: Path) -> int:
+    return int(file.stem.partition("_")[2])

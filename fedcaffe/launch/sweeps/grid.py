@@ -1,0 +1,137 @@
+"""Reads a sweep file into its cells."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Dict, List, Mapping, Optional, Sequence
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from fedcaffe.config import presets
+from fedcaffe.config.files import Definition, load_definition
+from fedcaffe.config.overrides import merge, nested
+from layers.settings import InputError, Settings, validate
+from layers.yaml_text import read_mapping
+
+MAX_RUNS = 10_000
+
+
+class SweepFile(Settings):
+    solver: Optional[str] = None
+    params: Optional[str] = None
+    seeds: List[NonNegativeInt] = Field(default=[1], min_length=1)
+    set: Dict[str, Any] = {}
+    grid: Dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _check(self) -> SweepFile:
+        for axis, values in self.grid.items():
+            is_named = isinstance(values, dict) and all(
+                isinstance(v, dict) for v in values.values()
+            )
+            if not (values and (is_named or isinstance(values, list))):
+                raise ValueError(f"grid.{axis} must be a list of values, or names with settings")
+        runs = len(self.seeds) * math.prod(map(len, self.grid.values()))
+        if runs > MAX_RUNS:
+            raise ValueError(f"the grid has {runs:,} runs, over the limit of {MAX_RUNS:,}")
+        for name, values in {"seeds": self.seeds, **self.grid}.items():
+            if len(dict.fromkeys(map(_label, values))) < len(values):
+                raise ValueError(f"{name} lists a value twice")
+        return self
+
+
+@dataclass(frozen=True)
+class Cell:
+    labels: tuple[str, ...]
+    seed: int
+    solver: str | None
+    params: str | None
+    settings: dict[str, Any]
+
+    @property
+    def folder(self) -> Path:
+        return Path("runs", *map(_folder_name, self.labels), f"seed-{self.seed}")
+
+    def __str__(self) -> str:
+        return ", ".join([*self.labels, f"seed {self.seed}"])
+
+
+@dataclass(frozen=True)
+class Grid:
+    name: str
+    path: Path
+    file: SweepFile
+    overrides: Mapping[str, Any]
+    """From --set. They win over the file, and over the grid's named variants."""
+
+    @property
+    def is_shipped(self) -> bool:
+        return self.path.parent == presets.FOLDER / "sweeps"
+
+    def cells(self) -> list[Cell]:
+        file, cells = self.file, []
+        axes = [_variants(axis, values).items() for axis, values in file.grid.items()]
+        for seed, choices in itertools.product(file.seeds, itertools.product(*axes)):
+            files = {"solver": file.solver, "params": file.params}
+            settings: dict[str, Any] = {}
+            for given in map(dict, [file.set, *(chosen for _, chosen in choices), self.overrides]):
+                # As text, `solver` names a file; otherwise it holds the solver's overrides.
+                files.update(
+                    {key: given.pop(key) for key in files if isinstance(given.get(key), str)}
+                )
+                settings = merge(settings, nested(given), partial=True)
+            labels = tuple(label for label, _ in choices)
+            cells.append(
+                Cell(labels, seed, files["solver"], files["params"], {**settings, "seed": seed})
+            )
+        return cells
+
+    def definition(self, cell: Cell, data: str | None, format1: bool = False) -> Definition:
+        given = cell.solver, cell.params, cell.settings, data
+        return load_definition(*given, beside=self.path.parent, format1=format1)
+
+
+def _label(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def _variants(axis: str, values: Any) -> dict[str, dict[str, Any]]:
+    if isinstance(values, dict):
+        return {_label(name): settings for name, settings in values.items()}
+    return {_label(value): {axis: value} for value in values}
+
+
+def _folder_name(label: str) -> str:
+    """Distinct for distinct labels, also where the file system ignores case."""
+    plain = re.sub(r"[^a-z0-9_.-]+", "_", label.lower()).strip("._")[:40]
+    return (
+        plain
+        if plain == label != ""
+        else f"{plain}-{hashlib.sha256(label.encode()).hexdigest()[:6]}"
+    )
+
+
+def read_sweep(
+    name: str,
+    solver: str | None = None,
+    seeds: Sequence[int] | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Grid:
+    path = presets.find_yaml(name, [Path(), presets.FOLDER / "sweeps"], "sweep")
+    file = validate(SweepFile, read_mapping(path), str(path))
+    flags = {"solver": solver, "seeds": seeds}
+    given = {key: value for key, value in flags.items() if value}
+    file = validate(SweepFile, {**file.model_dump(), **given}, str(path))
+    overrides = dict(settings or {})
+    if "seed" in {**file.set, **file.grid, **overrides}:
+        raise InputError(f"{path}: give seeds under `seeds`, or with --seeds")
+    for key in overrides:
+        if isinstance(file.grid.get(key), list):
+            raise InputError(f"--set {key}: {path} varies it; `fedcaffe init` copies a sweep out")
+    return Grid(path.stem, path, file, overrides)

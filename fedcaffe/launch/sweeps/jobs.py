@@ -1,0 +1,112 @@
+"""A sweep's unit of work: run folders that have their files, advanced together."""
+
+from __future__ import annotations
+
+import logging
+import math
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Callable, Optional, Protocol, Sequence
+
+from fedcaffe.config.experiment import MAX_ROUNDS
+from fedcaffe.engines.engine import Engine
+from fedcaffe.engines.processes import Child, share_out
+from fedcaffe.errors import RunError
+from fedcaffe.launch.driver import advance, finish
+from fedcaffe.runs.resolved import stored_definition
+from fedcaffe.runs.writer import open_run
+from fedcaffe.simulation.study import prepare
+from layers.settings import InputError
+
+
+@dataclass(frozen=True)
+class Job:
+    folders: tuple[Path, ...]
+    until: int | None = None
+    """The last of the rounds that several runs share. None finishes a single run."""
+
+
+Ended = Callable[[Job, Optional[str]], None]
+"""Hears of each job's end, with the reason if it failed."""
+
+
+class Executor(Protocol):
+    def run(self, jobs: Sequence[Job], ended: Ended) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Runner:
+    def __init__(self, gpu_sharers: int = 1) -> None:
+        self._gpu_sharers = gpu_sharers
+        # Warnings from runs side by side would mingle. Each run's folder and the report have them.
+        logging.getLogger("fedcaffe").addHandler(logging.NullHandler())
+
+    def work(
+        self,
+        job: Job,
+        engine_name: str,
+        gpus: Sequence[int] | None,
+        data: Path | None = None,
+        seconds: float = math.inf,
+        most_rounds: int = MAX_ROUNDS,
+    ) -> bool:
+        """Advance the job for about that long, or that far, and say whether it is done."""
+        engine = Engine(engine_name, gpus, workers=1, sharers=self._gpu_sharers)
+        with engine, ExitStack() as stack:
+            studies = [prepare(stored_definition(folder, data), engine) for folder in job.folders]
+            opened = [open_run(*pair, resume=True) for pair in zip(studies, job.folders)]
+            writers = [stack.enter_context(each) for each in opened]
+            leader = min(writers, key=lambda writer: writer.round)
+            engine.open(leader.study.model)
+            last = job.until or studies[0].experiment.rounds
+            state = advance(writers, engine, min(last, leader.state().round + most_rounds), seconds)
+            done = state.round >= last
+            if done and job.until is None:
+                finish(writers[0], engine, state)
+            return done
+
+    def close(self) -> None:
+        """Each job closes its own engine."""
+
+
+class _Slot:
+    """One process that runs jobs, replaced after a failure."""
+
+    def __init__(self, gpus: Sequence[int] | None) -> None:
+        self.gpus = gpus
+        self.child: Child | None = None
+
+    def close(self) -> None:
+        child, self.child = self.child, None
+        if child:
+            child.close()
+
+
+class LocalExecutor:
+    """Whole runs side by side, which wastes less than sharing each round among the cores."""
+
+    def __init__(self, engine: str, gpus: Sequence[int], count: int) -> None:
+        self._engine = engine
+        self._new_runner = partial(Runner, math.ceil(count / len(gpus)) if gpus else 1)
+        self._slots = [_Slot([gpus[i % len(gpus)]] if gpus else gpus) for i in range(count)]
+
+    def run(self, jobs: Sequence[Job], ended: Ended) -> None:
+        def work(slot: _Slot, job: Job) -> None:
+            slot.child = slot.child or Child(self._new_runner)
+            try:
+                slot.child.call("work", job, self._engine, slot.gpus)
+            except (InputError, RunError, MemoryError) as error:
+                if slot.child:  # Otherwise the sweep itself was stopped.
+                    slot.close()
+                    ended(job, str(error))
+            else:
+                ended(job, None)
+
+        share_out(self._slots, jobs, work)
+
+    def close(self) -> None:
+        for slot in self._slots:
+            slot.close()

@@ -1,0 +1,208 @@
+"""Runs a sweep: checks every cell, trains shared warm-ups once, then finishes each run."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import logging
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Collection, Iterator, Sequence, TypeVar
+
+from fedcaffe.config.formats import INFO, is_format1
+from fedcaffe.engines.engine import Engine
+from fedcaffe.errors import RunError
+from fedcaffe.launch.sweeps.cluster import RayExecutor
+from fedcaffe.launch.sweeps.grid import Cell, Grid
+from fedcaffe.launch.sweeps.jobs import Executor, Job, LocalExecutor
+from fedcaffe.launch.sweeps.results import write_results
+from fedcaffe.nets.spec import require
+from fedcaffe.runs.alike import grouped, kind_of
+from fedcaffe.runs.files import is_vacant, locked, write_atomically
+from fedcaffe.runs.reader import Run
+from fedcaffe.runs.resolved import flat_settings, is_trigger_setting
+from fedcaffe.runs.resuming import check_resume
+from fedcaffe.runs.writer import open_run
+from fedcaffe.simulation.resources import needs, worker_count
+from fedcaffe.simulation.study import Study, prepare
+from layers.settings import InputError
+
+log = logging.getLogger("fedcaffe")
+
+T = TypeVar("T")
+
+MARK = "sweep.json"
+_PROGRESS_SECONDS = 3
+_MOST_SHARING = 200  # Each run that shares a warm-up holds a file open.
+_AFTER_THE_WARMUP = (
+    "attack defence clip noise server_rate local_rounds rounds evaluation modules report "
+    "save_updates save_rounds reference_csv"
+).split()
+
+
+def run_sweep(
+    grid: Grid,
+    folder: Path,
+    data: str | None = None,
+    resume: bool = False,
+    engine: str = "auto",
+    gpus: Sequence[int] | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+) -> None:
+    folder, cells = folder.absolute(), grid.cells()
+    is_sweep = (folder / MARK).is_file()
+    require(resume or not is_sweep, f"{folder}: holds a sweep; add --resume, or give another --out")
+    require(is_sweep or is_vacant(folder), f"{folder}: is not empty; give another --out")
+    require(workers is None or workers > 0, f"workers must be at least 1, not {workers}")
+    # New runs follow the old ones' rules, since they are averaged with them.
+    format1 = any(is_format1(file.parent) for file in folder.glob(f"runs/**/{INFO}"))
+    if format1:
+        log.warning("This sweep began in format 1, so all its runs keep that format's rules")
+    with Engine(engine, gpus, workers=1) as checker:
+        studies = {
+            folder / cell.folder: _checked(grid, cell, data, checker, format1)
+            for cell in _with_progress(cells, "Checking")
+        }
+        found = ((str(c), w) for c, study in zip(cells, studies.values()) for w in study.warnings())
+        for line in grouped(found):
+            log.warning(line)
+        executor = _executor(list(studies.values()), checker, workers, ray)
+    with closing(executor), locked(folder):
+        _refuse_changed_runs(studies)
+        write_atomically(folder / MARK, json.dumps(grid.file.model_dump(), indent=1, default=str))
+        failures = _run_all(studies, executor)
+        log.info("Writing the report")
+        report = write_results(grid, cells, folder, failures, _command(grid, data, checker.name))
+    if report:
+        log.info("Report: %s", report)
+    if failures:
+        raise RunError(f"{len(failures)} of {len(cells)} runs failed; --resume tries them again")
+
+
+def _with_progress(items: Collection[T], doing: str) -> Iterator[T]:
+    log.info("%s %d run%s", doing, len(items), "s" * (len(items) > 1))
+    said = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - said > _PROGRESS_SECONDS:
+            log.info("%s %d/%d", doing, done, len(items))
+            said = time.monotonic()
+        yield item
+
+
+def _refuse_changed_runs(studies: dict[Path, Study]) -> None:
+    """Before any folder is touched, so that a refusal leaves the whole sweep as it was."""
+    begun = [folder for folder in studies if (folder / INFO).is_file()]
+    for folder in _with_progress(begun, "Reading") if begun else ():
+        check_resume(studies[folder], folder)
+
+
+def _checked(grid: Grid, cell: Cell, data: str | None, engine: Engine, format1: bool) -> Study:
+    try:
+        return prepare(grid.definition(cell, data, format1), engine)
+    except InputError as error:
+        raise InputError(f"{grid.path} ({cell}): {error}") from error
+
+
+def _executor(
+    studies: list[Study], engine: Engine, workers: int | None, ray: str | None
+) -> Executor:
+    if ray is not None:
+        one_each = all(len(set(study.checksums().values())) == 1 for study in studies)
+        require(one_each, "--ray needs the same data set in both phases")
+        data = {study.source.dataset.checksum: study.source.dataset for study in studies}
+        if workers is not None:
+            log.warning(
+                "--workers has no effect with --ray, which runs as many as the cluster fits"
+            )
+        memory = max(sum(needs(study.model, study.experiment)) for study in studies)
+        saved = max(map(_saved_bytes, studies))
+        return RayExecutor(ray, engine.name, engine.gpus, data, memory, saved)
+    engine.open(studies[0].model)  # It finds the GPUs, and refuses one that is missing.
+    gpus = engine.gpus or []
+    counts = [worker_count(s.model, s.experiment, workers, gpus, whole_runs=True) for s in studies]
+    return LocalExecutor(engine.name, gpus, min(counts))
+
+
+def _saved_bytes(study: Study) -> int:
+    """The most that a round adds to a run's folder, its rows aside."""
+    experiment = study.experiment
+    vectors = (2 * experiment.cohort_size + 2) * experiment.save_updates
+    return 4 * study.model.layout.size * (vectors + bool(experiment.save_rounds))
+
+
+def _command(grid: Grid, data: str | None, engine: str) -> list[str]:
+    file = grid.file
+    words = [
+        "fedcaffe",
+        "sweep",
+        grid.name if grid.is_shipped else str(grid.path),
+        "--engine",
+        engine,
+    ]
+    words += ["--seeds", *map(str, file.seeds)]
+    words += ["--solver", file.solver] if file.solver else []
+    words += ["--data", str(Path(data).absolute())] if data else []
+    for key, value in grid.overrides.items():
+        words += ["--set", f"{key}={json.dumps(value, default=str)}"]
+    return words
+
+
+def _warmup_key(study: Study) -> str:
+    """The same for runs whose clean opening rounds train alike."""
+    settings = flat_settings(study.definition).items()
+    kept = {
+        key: value
+        for key, value in settings
+        if key.partition(".")[0] not in _AFTER_THE_WARMUP and not is_trigger_setting(key)
+    }
+    # Users' layers and partitions shape the warm-up too, and are found through these folders.
+    return json.dumps([kept, study.checksums(), study.definition.folders], default=str)
+
+
+def _run_all(studies: dict[Path, Study], executor: Executor) -> dict[Path, str]:
+    sharing: dict[tuple[str, int], list[Path]] = {}
+    for folder, study in _with_progress(studies.items(), "Setting up"):
+        with open_run(study, folder, resume=True) as writer:
+            experiment = study.experiment
+            shared = min(experiment.warmup.rounds, experiment.rounds)
+            if writer.round < shared and not experiment.weights:
+                sharing.setdefault((_warmup_key(study), shared), []).append(folder)
+    warmups = [
+        Job(tuple(group[start : start + _MOST_SHARING]), until)
+        for (_, until), group in sharing.items()
+        for start in range(0, len(group) - 1, _MOST_SHARING)
+    ]
+    # A shared warm-up that fails is tried again by each run, so that only those at fault fail.
+    _run(executor, warmups, "shared warm-up")
+    jobs = [Job((folder,)) for folder in studies if not Run(folder).finished]
+    return _run(executor, jobs, "run")
+
+
+def _run(executor: Executor, jobs: list[Job], what: str) -> dict[Path, str]:
+    failures: dict[Path, str] = {}
+    kinds: set[str] = set()
+    ended_jobs, started = [], time.monotonic()
+
+    def ended(job: Job, failure: str | None) -> None:
+        ended_jobs.append(job)
+        done = len(ended_jobs)
+        left = datetime.timedelta(
+            seconds=int((time.monotonic() - started) / done * (len(jobs) - done))
+        )
+        if failure is None:
+            log.info("%s %d/%d  %s left  %s", what, done, len(jobs), left, job.folders[0])
+            return
+        failures[job.folders[0]] = failure
+        kind = kind_of(failure.replace(str(job.folders[0]), ""))
+        if kind in kinds:
+            log.info("%s %d/%d  failed as above  %s", what, done, len(jobs), job.folders[0])
+        else:
+            log.warning("%s %s failed: %s", what, job.folders[0], failure)
+        kinds.add(kind)
+
+    if jobs:
+        log.info("Starting %d %s%s", len(jobs), what, "s" * (len(jobs) > 1))
+        executor.run(jobs, ended)
+    return failures

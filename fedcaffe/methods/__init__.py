@@ -1,0 +1,1 @@
+"""Attacks, defences and the arithmetic on updates that they share."""

@@ -1,0 +1,32 @@
+"""The built-in defences, by name."""
+
+from __future__ import annotations
+
+from fedcaffe.methods.defences.averaging import CenteredClip, Mean, NormClip, RobustRate, WeakDP
+from fedcaffe.methods.defences.base import Defence
+from fedcaffe.methods.defences.clustering import FLAME, DeepSight
+from fedcaffe.methods.defences.coordinates import Median, TrimmedMean
+from fedcaffe.methods.defences.distances import RFA, Bulyan, DnC, Krum, MultiKrum
+from fedcaffe.methods.defences.similarity import FLTrust, FoolsGold
+
+DEFENCES: dict[str, type[Defence]] = {
+    "mean": Mean,
+    "rfa": RFA,
+    "foolsgold": FoolsGold,
+    "median": Median,
+    "trimmed_mean": TrimmedMean,
+    "krum": Krum,
+    "multi_krum": MultiKrum,
+    "bulyan": Bulyan,
+    "norm_clip": NormClip,
+    "weak_dp": WeakDP,
+    "centered_clip": CenteredClip,
+    "robust_lr": RobustRate,
+    "fltrust": FLTrust,
+    "flame": FLAME,
+    "dnc": DnC,
+    "deepsight": DeepSight,
+}
+
+ON_DEVICE = frozenset(DEFENCES.values()) - {Bulyan, DeepSight}
+"""Those that read updates through `fedcaffe.methods.matrix` alone. A user's subclass may not."""

@@ -1,0 +1,83 @@
+"""What a defence is, and what it may know."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Callable, ClassVar, Dict, Tuple
+
+import numpy as np
+
+from fedcaffe.nets.weights import Layout
+from layers.plugins import Choice
+from layers.settings import InputError
+
+State = Dict[str, np.ndarray]
+Aggregate = Tuple[np.ndarray, np.ndarray, State]
+
+
+@dataclass(frozen=True)
+class Context:
+    """The server's view of a round. It never says who attacks."""
+
+    round: int
+    ids: np.ndarray
+    samples: np.ndarray
+    layout: Layout
+    weights: np.ndarray
+    """The global model before the round."""
+    compared: slice
+    """The columns that distances use: the parameters, and the statistics only if asked."""
+    random: np.random.RandomState
+    server_rate: float
+    base_lr: float
+    weight_decay: float
+    image_shape: tuple[int, ...]
+    train_on_root: Callable[[], np.ndarray]
+    """The update from training on the root set. Set `needs_root_set` to use it."""
+    logits: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    """From a weight vector and float32 images to that model's logits."""
+    gradients: np.ndarray | None = None
+    """Each participant's raw gradients, summed over its steps, if `needs_gradients`."""
+
+
+class Defence(Choice):
+    statistics: bool = False
+    """Count BatchNorm statistics in distances and norms."""
+
+    needs_root_set: ClassVar[bool] = False
+    needs_gradients: ClassVar[bool] = False
+
+    def check(self, cohort: int) -> None:
+        """Raise InputError, before the run starts, if the settings cannot work on this cohort."""
+
+    def check_net(self, layout: Layout, classes: int) -> None:
+        """The same, for a net with these weights and so many classes."""
+
+    @abstractmethod
+    def aggregate(self, updates: np.ndarray, context: Context, state: State) -> Aggregate:
+        """From finite float32 updates, a row each, to (step, participant weights, new state).
+
+        A participant's weight is its coefficient in the step, so the mean gives each 1/n. The
+        state starts empty. If it has a `score` for each participant, that is recorded.
+        """
+
+    def require_cohort(self, cohort: int, least: int, bound: str) -> None:
+        if cohort < least:
+            raise InputError(
+                f"{self.name or type(self).__name__} needs a cohort of at least {least} "
+                f"({bound}), not {cohort}"
+            )
+
+
+def equal_weights(chosen: np.ndarray, count: int) -> np.ndarray:
+    """Weights that average the chosen rows, given by index or by mask; zeros if there are none."""
+    weights = np.zeros(count)
+    weights[chosen] = 1
+    return weights / max(weights.sum(), 1)
+
+
+def add_noise(step: np.ndarray, sigma: float, context: Context) -> np.ndarray:
+    """Gaussian noise on the parameters. BatchNorm statistics are not weights, and get none."""
+    step[: context.layout.parameters] += context.random.normal(0, sigma, context.layout.parameters)
+    return step

@@ -1,0 +1,73 @@
+"""A checked net with its data: all that a worker needs, in values that can be pickled."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Sequence
+
+from fedcaffe.nets.fillers import Shape
+from fedcaffe.nets.graph import Graph, Node
+from fedcaffe.nets.prototxt import parse
+from fedcaffe.nets.schema import Message, pb
+from fedcaffe.nets.solver import Rule
+from fedcaffe.nets.weights import Layout
+from layers.batches import DataSettings
+from layers.poison import PoisonSettings
+
+
+@dataclass(frozen=True)
+class Side:
+    """The net in one phase."""
+
+    text: str
+    graph: Graph
+    data: DataSettings
+    data_layer: Node
+    poison_layer: Node | None
+    logits: str
+    labels: str
+    rowwise: bool
+    """Whether rows of a batch stay apart, BatchNorm and the loss aside, so that padding is safe."""
+
+    @property
+    def image_shape(self) -> Shape:
+        return self.graph.shapes[self.data_layer.outputs[0]][1:]
+
+    @property
+    def classes(self) -> int:
+        return self.graph.shapes[self.logits][1]
+
+    def user_layers(self) -> list[Node]:
+        ours = (self.data_layer, self.poison_layer)
+        return [node for node in self.graph.nodes if node.type == "Python" and node not in ours]
+
+    def observers(self) -> list[Node]:
+        """Users' layers that the logits do not need, such as one that counts confusions."""
+        needed = {node.name for node in self.graph.leading_to([self.logits]).nodes}
+        return [node for node in self.user_layers() if node.name not in needed]
+
+    def net_to_logits(self, also: Sequence[Node] = ()) -> Message:
+        """The net with only the layers that the logits, and those in `also`, need."""
+        needed = {node.name for node in self.graph.leading_to([self.logits], also).nodes}
+        whole = parse(self.text, pb.NetParameter(), "the net")
+        kept = [layer for layer in whole.layer if layer.name in needed]
+        return pb.NetParameter(name=whole.name, layer=kept)
+
+    def activation_bytes(self) -> int:
+        return 4 * sum(math.prod(shape) for shape in self.graph.shapes.values())
+
+
+@dataclass(frozen=True)
+class Model:
+    train: Side
+    test: Side
+    layout: Layout
+    rule: Rule
+    solver_text: str
+    poison: PoisonSettings | None
+    precision: str
+    seed: int
+    folders: tuple[Path, ...]
+    stack: bool | None = None

@@ -1,0 +1,125 @@
+"""Plain-text views of a study, and of the names that settings can choose."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Iterator, Mapping
+
+import numpy as np
+import yaml
+from pydantic_core import to_jsonable_python
+from tabulate import tabulate
+
+from fedcaffe.config import presets
+from fedcaffe.config.experiment import Experiment
+from fedcaffe.methods.attacks.sending import SENDINGS
+from fedcaffe.methods.attacks.training import TRAININGS
+from fedcaffe.methods.defences import DEFENCES
+from fedcaffe.nets.graph import blob_name
+from fedcaffe.runs.resolved import flat_settings
+from fedcaffe.simulation.study import Study
+from layers.batches import DataSettings
+from layers.bilinear import UpsampleSettings
+from layers.datasets import NAMES
+from layers.partition import PARTITIONS
+from layers.plugins import Choice
+from layers.poison import PoisonSettings
+from layers.settings import Settings
+from layers.triggers import TRIGGERS
+
+_SETTINGS: dict[str, type[Settings]] = {
+    "Experiment file": Experiment,
+    "PartitionDataLayer": DataSettings,
+    "PoisonDataLayer": PoisonSettings,
+    "BilinearUpsampleLayer": UpsampleSettings,
+}
+_CHOICES: dict[str, Mapping[str, type[Choice]]] = {
+    "Defences (`defence.name`)": DEFENCES,
+    "Triggers (`layers.poison.trigger.name`)": TRIGGERS,
+    "Attackers' training (`attack.training.name`)": TRAININGS,
+    "What attackers send (`attack.sending.name`)": SENDINGS,
+    "Partitions (`layers.data.partition`)": PARTITIONS,
+}
+
+
+def _as_yaml(value: object) -> str:
+    text = yaml.safe_dump([to_jsonable_python(value)], default_flow_style=True, width=2**30)
+    return text.strip()[1:-1]
+
+
+def _options(kind: type[Settings], prefix: str = "") -> Iterator[list[str]]:
+    for name, field in kind.model_fields.items():
+        default = field.default
+        if isinstance(default, Settings) and not isinstance(default, Choice):
+            yield from _options(type(default), f"{prefix}{name}.")
+        elif name != "name":
+            value = default.name if isinstance(default, Choice) else default
+            shown = "required" if field.is_required() else f"`{_as_yaml(value)}`"
+            yield [f"`{prefix}{name}`", shown, field.description or ""]
+
+
+def _markdown_table(rows: list[list[str]]) -> str:
+    lines = [["Key", "Default", "Meaning"], ["---"] * 3, *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def settings_reference() -> str:
+    """Every name and setting, as Markdown. It is `fedcaffe list`, and docs/settings.md."""
+    names = {"Presets": presets.preset_names(), "Sweeps": presets.sweep_names(), "Data sets": NAMES}
+    parts = ["# Settings", "This page is the output of `fedcaffe list`."]
+    parts.append("\n".join(f"- {what}: {', '.join(listed)}" for what, listed in names.items()))
+    for title, kind in _SETTINGS.items():
+        parts += [f"## {title}", _markdown_table(list(_options(kind)))]
+    for title, choices in _CHOICES.items():
+        parts.append(f"## {title}")
+        for name, kind in choices.items():
+            summary, _, details = (inspect.getdoc(kind) or "").partition("\n\n")
+            rows = list(_options(kind))
+            parts += [f"### {name}", summary, *[f"```text\n{details}\n```"] * bool(details)]
+            parts += [_markdown_table(rows)] * bool(rows)
+    return "\n\n".join(parts) + "\n"
+
+
+def study_summary(study: Study) -> str:
+    graph, layout = study.model.train.graph, study.model.layout
+    rows = []
+    for node in graph.nodes:
+        tops = (f"{blob_name(value)} {graph.shapes[value]}" for value in node.outputs)
+        blobs = (str(graph.params[key].spec.shape) for key in node.params)
+        rows.append([node.name, node.type, ", ".join(tops), ", ".join(blobs)])
+    settings = flat_settings(study.definition).items()
+    shown = [
+        f"{key}: {_as_yaml(value)}" for key, value in settings if not is_plain_layer(key, value)
+    ]
+    statistics = layout.size - layout.parameters
+    return "\n\n".join(
+        [
+            tabulate(rows, ["layer", "type", "tops", "blobs"], disable_numparse=True),
+            f"{layout.parameters:,} parameters and {statistics:,} BatchNorm statistics",
+            f"Scores come from the blob '{blob_name(study.model.test.logits)}'",
+            "\n".join(shown),
+        ]
+    )
+
+
+def is_plain_layer(key: str, value: object) -> bool:
+    """Whether a flat setting is a layer's prototxt, which is too long for a list of settings."""
+    return key.startswith("layers.") and str(value).startswith('name: "')
+
+
+def class_counts(study: Study) -> np.ndarray:
+    """Images by participant and class."""
+    labels = study.source.labels
+    classes = int(labels.max()) + 1
+    return np.array(
+        [np.bincount(labels[share], minlength=classes) for share in study.source.shares]
+    )
+
+
+def partition_table(counts: np.ndarray) -> str:
+    rows = [
+        [id, *row, sum(row), row.index(max(row)) if any(row) else "-"]
+        for id, row in enumerate(counts.tolist())
+    ]
+    header = ["participant", *map(str, range(counts.shape[1])), "total", "largest class"]
+    return f"{tabulate(rows, header)}\n\nMean total: {counts.sum(axis=1).mean():.1f}"

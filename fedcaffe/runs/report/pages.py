@@ -1,0 +1,163 @@
+"""Puts tables and figures on a page."""
+
+from __future__ import annotations
+
+import base64
+from pathlib import Path
+from typing import Iterator, NamedTuple, Sequence
+
+import jinja2
+from matplotlib.figure import Figure
+
+from fedcaffe.runs.alike import grouped
+from fedcaffe.runs.files import write_atomically
+from fedcaffe.runs.reader import REPORT, Run
+from fedcaffe.runs.report import exhibits, figures, summary
+from fedcaffe.runs.report.comparison import Comparison
+
+_MAX_PANELS = 24
+_CURVES = {"accuracy": "Accuracy", "attack_success": "Attack success"}
+
+
+class _Exhibit(NamedTuple):
+    section: str
+    name: str
+    caption: str
+    figure: Figure
+
+
+def write_run_report(run: Run, folder: Path) -> Path:
+    alone = Comparison((), {(): [run]})
+    engine = str(run.info.get("engine", "auto")).split()[0]
+    command = f"fedcaffe train --solver solver.prototxt --engine {engine}"
+    with figures.style():
+        both = figures.curves(_run_lines([run]), summary.strike_rounds(run))
+        write_atomically(folder / "curves.png", figures.render(both, "png"))
+        shown = [*_curve_exhibits([run], "Curves", ""), *_run_exhibits(run, "")]
+        return _write(run.info["name"], alone, shown, command, folder)
+
+
+def write_comparison(
+    title: str,
+    comparison: Comparison,
+    folder: Path,
+    command: str = "",
+    failures: Sequence[str] = (),
+) -> Path:
+    example = next((run for run in comparison.runs if run.info["attackers"]), comparison.runs[0])
+    label = next(", ".join(key) for key, runs in comparison.groups.items() if example in runs)
+    with figures.style():
+        shown = list(_comparison_exhibits(comparison))
+        shown += _run_exhibits(example, f" of one run: {label}, seed {example.info['seed']}")
+        return _write(title, comparison, shown, command, folder, failures)
+
+
+def _run_lines(runs: Sequence[Run]) -> dict[str, dict[str, figures.Line]]:
+    columns = list(runs[0].metrics[0]) if runs[0].metrics else []
+    parts = [column for column in columns if column.startswith("attack_success_")]
+    success = {"attack_success": "whole trigger", **{c: f"part {c.split('_')[-1]}" for c in parts}}
+    panels = {"Accuracy": {"accuracy": "all classes", "target_accuracy": "target class"}}
+    if summary.curve(runs[0], "attack_success"):
+        panels["Attack success"] = success
+    return {
+        name: {
+            label: [summary.curve(run, column) for run in runs] for column, label in lines.items()
+        }
+        for name, lines in panels.items()
+    }
+
+
+def _strikes(runs: Sequence[Run]) -> list[int]:
+    return sorted({round for run in runs for round in summary.strike_rounds(run)})
+
+
+def _curve_exhibits(runs: Sequence[Run], section: str, prefix: str) -> Iterator[_Exhibit]:
+    for name, lines in _run_lines(runs).items():
+        figure = figures.curves({name: lines}, _strikes(runs))
+        yield _Exhibit(
+            section, prefix + name.lower().replace(" ", "-"), f"{name} by round.", figure
+        )
+
+
+def _comparison_exhibits(comparison: Comparison) -> Iterator[_Exhibit]:
+    if len(comparison.axes) == 2:
+        caption = f"{comparison.axes[0]} against {comparison.axes[1]}; means over seeds."
+        yield _Exhibit("Overview", "heat-map", caption, figures.heat_map(comparison))
+    panels: dict[tuple[str, ...], dict[str, list[Run]]] = {}
+    for labels, runs in comparison.groups.items():
+        panels.setdefault(labels[:-1], {})[labels[-1] if labels else "all"] = runs
+    for number, (labels, groups) in enumerate(list(panels.items())[:_MAX_PANELS], 1):
+        strikes = _strikes([run for runs in groups.values() for run in runs])
+        for column, name in _CURVES.items():
+            lines = {key: [summary.curve(r, column) for r in runs] for key, runs in groups.items()}
+            figure = figures.curves({name: lines}, strikes, ", ".join(labels))
+            caption = f"{name}: the mean over seeds, in its 95% interval."
+            yield _Exhibit("Curves", f"{column.replace('_', '-')}-{number}", caption, figure)
+    attacked = [item for item in comparison.groups.items() if item[1][0].info["attackers"]]
+    for number, (labels, runs) in enumerate(attacked if len(attacked) <= _MAX_PANELS else [], 1):
+        parts = _run_lines(runs).get("Attack success", {})
+        if len(parts) > 1:
+            figure = figures.curves({"Attack success": parts}, _strikes(runs), ", ".join(labels))
+            yield _Exhibit(
+                "Trigger parts", f"parts-{number}", "Each part alone, and the whole.", figure
+            )
+
+
+def _run_exhibits(run: Run, of: str) -> Iterator[_Exhibit]:
+    if run.participants:
+        for column, name in (("update_norm", "Update norm"), ("weight", "Aggregation weight")):
+            figure = figures.participants(run, column, name)
+            caption = f"{name} of each participant."
+            yield _Exhibit(f"Participants{of}", column.replace("_", "-"), caption, figure)
+    stored, section = exhibits.load(run.path), f"Data and model{of}"
+    if stored:
+        caption = "The partition: a segment for each participant."
+        yield _Exhibit(section, "partition", caption, figures.partition(stored["counts"]))
+        caption = "Test images with each part of the trigger."
+        yield _Exhibit(section, "triggers", caption, figures.gallery(stored, attention=False))
+    if "maps" in stored:
+        caption = "Grad-CAM of the final model, for the class that it predicts."
+        yield _Exhibit(section, "grad-cam", caption, figures.gallery(stored, attention=True))
+
+
+def _write(
+    title: str,
+    comparison: Comparison,
+    shown: Sequence[_Exhibit],
+    command: str,
+    folder: Path,
+    failures: Sequence[str] = (),
+) -> Path:
+    sections: dict[str, list[dict[str, object]]] = {}
+    for section, name, caption, figure in shown:
+        write_atomically(folder / "figures" / f"{name}.pdf", figures.render(figure, "pdf"))
+        image = base64.b64encode(figures.render(figure, "svg")).decode()
+        wide = figure.get_figwidth() > 6
+        sections.setdefault(section, []).append(
+            {"name": name, "caption": caption, "image": image, "wide": wide}
+        )
+    runs = comparison.runs
+    warnings = grouped(
+        (
+            f"{run.path}, round {row['round']}" if len(runs) > 1 else f"Round {row['round']}",
+            row["warning"],
+        )
+        for run in runs
+        for row in run.table("warnings")
+    )
+    versions = {f"{name} {v}" for run in runs for name, v in run.info["versions"].items()}
+    source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    page = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
+        title=title,
+        table=comparison.table(),
+        axes=len(comparison.axes),
+        failures=failures,
+        warnings=warnings,
+        sections=sections,
+        settings=comparison.shared_settings(),
+        versions=sorted(versions),
+        command=command,
+        runs=[] if command else [str(run.path) for run in runs],
+    )
+    write_atomically(folder / REPORT, page)
+    return folder / REPORT

@@ -1,0 +1,1 @@
+"""A checked experiment, and its rounds."""

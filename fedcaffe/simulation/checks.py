@@ -1,0 +1,212 @@
+"""Checks a definition's net against its data, in both phases, and makes the Model."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Sequence
+
+from fedcaffe.config import feed
+from fedcaffe.config.files import Definition
+from fedcaffe.nets.fillers import Shape
+from fedcaffe.nets.gradients import refuse_corrupted_gradients, refuse_missing_gradients
+from fedcaffe.nets.graph import Graph, Node, Probe, build_graph
+from fedcaffe.nets.model import Model, Side
+from fedcaffe.nets.prototxt import NetFile, to_text
+from fedcaffe.nets.schema import TEST, TRAIN, Message
+from fedcaffe.nets.solver import Rule
+from fedcaffe.nets.spec import Spec, require
+from fedcaffe.nets.table import MAX_BLOB_VALUES, refuse_other_sections
+from fedcaffe.nets.weights import Layout
+from layers import CAFFE_LAYERS
+from layers.batches import DataSettings, Source
+from layers.plugins import modules_from
+from layers.poison import Poisoner, PoisonSettings
+from layers.settings import InputError, S, suggest, validate
+
+_CLASSIFYING = ("SoftmaxWithLoss", "Accuracy")
+
+
+def build_model(definition: Definition, probe: Probe) -> Model:
+    rule = Rule.of(definition.solver, definition.solver_path)
+    with modules_from(definition.folders):
+        train, poison = _build_side(definition, TRAIN, probe)
+        test, tested_poison = _build_side(definition, TEST, probe)
+    path = definition.net.path
+    drawn = [each and (each.trigger, each.target) for each in (poison, tested_poison)]
+    require(drawn[0] == drawn[1], f"{path}: both phases need the same trigger and target")
+    shapes = train.image_shape, test.image_shape
+    require(shapes[0] == shapes[1], f"{path}: its phases have images of shapes {shapes}")
+    require(train.graph.losses(), f"{path}: the TRAIN net has no loss")
+    refuse_corrupted_gradients(train.graph)
+    refuse_missing_gradients(train.graph)
+    layout = Layout.of(train.graph)
+    require(layout.parameters, f"{path}: the TRAIN net has no parameters")
+    test = replace(test, graph=_sharing_weights(test.graph, train.graph))
+    experiment, solver_text = definition.experiment, to_text(definition.solver)
+    settings = experiment.precision, experiment.seed, definition.folders, experiment.stack
+    return Model(train, test, layout, rule, solver_text, poison, *settings)
+
+
+def _only(net: NetFile, kind: str) -> int | None:
+    found = [index for index, layer in enumerate(net.message.layer) if feed.is_ours(layer, kind)]
+    if len(found) > 1:
+        raise InputError(f"{net.where(found[1])}: a second {kind} in one phase")
+    return found[0] if found else None
+
+
+def _settings(net: NetFile, index: int, kind: type[S]) -> S:
+    where = net.where(index)
+    return validate(kind, feed.read_param_str(net.message.layer[index], where), where)
+
+
+def _build_side(
+    definition: Definition, phase: int, probe: Probe
+) -> tuple[Side, PoisonSettings | None]:
+    net = definition.net_in(phase)
+    _clear_hints(net.message)
+    _check_our_layer_names(net, definition.folders)
+    data_index, poison_index = _only(net, feed.DATA), _only(net, feed.POISON)
+    if data_index is None:
+        raise InputError(f"{net.path}: the {'TEST' if phase else 'TRAIN'} net has no {feed.DATA}")
+    data = _settings(net, data_index, DataSettings)
+    poison = None if poison_index is None else _settings(net, poison_index, PoisonSettings)
+    if not definition.experiment.format1:
+        _refuse_unread_fields(net, phase)
+    source = Source(data, training=phase == TRAIN)
+    # Workers open the decoded copy at once, without looking through the user's folders again.
+    seed = definition.experiment.seed if data.seed is None else data.seed
+    data = data.model_copy(update={"seed": seed, "root": str(source.dataset.folder)})
+
+    def graph_for(rows: int) -> Graph:
+        def describe(layer: Message, bottoms: Sequence[Shape]) -> Spec:
+            if feed.is_ours(layer, feed.DATA):
+                require((len(bottoms), len(layer.top)) == (0, 2), "takes no bottoms and two tops")
+                require(rows * source.images[0].size <= MAX_BLOB_VALUES, "batch_size is too large")
+                return Spec([(rows, *source.images.shape[1:]), (rows,)])
+            if poison and feed.is_ours(layer, feed.POISON):
+                require((len(bottoms), len(layer.top)) == (2, 2), "takes two bottoms and two tops")
+                Poisoner(poison, phase == TRAIN).check(bottoms[0][1:])
+                return Spec(bottoms)
+            return probe(layer, bottoms)
+
+        return build_graph(net, describe)
+
+    graph = graph_for(data.batch_size)
+    other_rows = 1 if data.batch_size > 1 else 2
+    try:
+        other = graph_for(other_rows)
+    except InputError as error:
+        raise InputError(f"{error} (on a batch of {other_rows}; batches vary in size)") from error
+    for node in graph.nodes:
+        same = all(
+            graph.params[key].spec.shape == other.params[key].spec.shape for key in node.params
+        )
+        require(same, f"{node.where}: its weights' shape depends on the batch size, which varies")
+    logits, labels = _scored(graph, net.path)
+    poison_layer = None if poison_index is None else graph.nodes[poison_index]
+    _check_labels(graph, graph.nodes[data_index], int(source.labels.max()))
+    if poison and poison_layer:
+        _check_poison(graph, poison_layer, poison.target, logits, labels)
+    # Caffe's layer starts on a participant, who must hold images.
+    shares = Source(data, training=phase == TRAIN).shares
+    holder = next((id for id, share in enumerate(shares) if len(share)), 0)
+    written = {**data.model_dump(mode="json"), "participant": holder}
+    feed.write_param_str(net.message.layer[data_index], written)
+    rowwise = _is_rowwise(graph, other, (data.batch_size, other_rows))
+    layers = graph.nodes[data_index], poison_layer
+    return Side(to_text(net.message), graph, data, *layers, logits, labels, rowwise), poison
+
+
+def _refuse_unread_fields(net: NetFile, phase: int) -> None:
+    """Our two layers take their settings from `param_str` alone."""
+    for index, layer in enumerate(net.message.layer):
+        if not (feed.is_ours(layer, feed.DATA) or feed.is_ours(layer, feed.POISON)):
+            continue
+        try:
+            refuse_other_sections(layer, ["python"])
+            same_phase = not layer.HasField("phase") or layer.phase == phase
+            require(same_phase, "its phase differs from the net's; use include { phase: ... }")
+        except InputError as error:
+            raise InputError(f"{net.where(index)}: {error}") from error
+
+
+def _check_our_layer_names(net: NetFile, folders: Sequence[Path]) -> None:
+    for index, layer in enumerate(net.message.layer):
+        name = layer.python_param.layer
+        if layer.python_param.module == "layers" and name not in CAFFE_LAYERS:
+            hint = suggest(name, CAFFE_LAYERS)
+            if hidden := next((f for f in folders if (f / "layers.py").is_file()), None):
+                hint = f"; {hidden / 'layers.py'} has the name of FedCaffe's module, so rename it"
+            raise InputError(f"{net.where(index)}: 'layers' has no '{name}'{hint}")
+
+
+def _scored(graph: Graph, path: Path) -> tuple[str, str]:
+    """The logits and labels that the last Accuracy layer reads, or else the heaviest loss."""
+    scorers = [node for node in reversed(graph.nodes) if node.type in _CLASSIFYING]
+    require(scorers, f"{path}: each phase needs a SoftmaxWithLoss or Accuracy layer on the logits")
+    scorer = max(scorers, key=lambda node: (node.type == "Accuracy", node.loss_weights[0]))
+    logits, labels = scorer.inputs
+    maker = next(node for node in graph.nodes if logits in node.outputs)
+    logits = maker.inputs[0] if maker.type == "Softmax" else logits
+    shape = graph.shapes[logits]
+    one_each = len(shape) >= 2 and math.prod(shape[2:]) == 1
+    require(one_each, f"{scorer.where}: needs one row of scores an image, not shape {shape}")
+    return logits, labels
+
+
+def _check_labels(graph: Graph, data: Node, largest: int) -> None:
+    # Caffe reads past the end of its memory on a label that is too large.
+    for node in (node for node in graph.nodes if node.type in _CLASSIFYING):
+        if data in graph.leading_to(node.inputs[1:]).nodes:
+            classes = graph.shapes[node.inputs[0]][node.attrs["axis"]]
+            problem = f"the data has label {largest}, the net {classes} outputs"
+            require(largest < classes, f"{node.where}: {problem}")
+
+
+def _check_poison(graph: Graph, layer: Node, target: int, logits: str, labels: str) -> None:
+    classes = graph.shapes[logits][1]
+    require(target < classes, f"{layer.where}: target {target} is not 0 to {classes - 1}")
+    for top, value in zip(layer.outputs, (logits, labels)):
+        read = {name for node in graph.leading_to([value]).nodes for name in node.inputs}
+        require(top in {value, *read}, f"{layer.where}: the loss does not use both its tops")
+
+
+def _clear_hints(net: Message) -> None:
+    """Clear what changes no result here, and on which some builds of Caffe abort."""
+    net.ClearField("force_backward")
+    for layer in net.layer:
+        for field, section in layer.ListFields():
+            if field.name.endswith("_param") and hasattr(section, "engine"):
+                section.ClearField("engine")
+
+
+def _is_rowwise(graph: Graph, other: Graph, rows: tuple[int, int]) -> bool:
+    batched: set[str] = set()
+    for node in graph.nodes:
+        if node.type in ("SoftmaxWithLoss", "EuclideanLoss", "Accuracy"):
+            batched.update(node.outputs[1:])
+            continue
+        for value in node.outputs:
+            shapes = graph.shapes[value], other.shapes[value]
+            if [shape[:1] for shape in shapes] == [(rows[0],), (rows[1],)]:
+                batched.add(value)
+            elif batched.intersection(node.inputs) or shapes[0] != shapes[1]:
+                return False
+        if node.attrs.get("axis") == 0:
+            return False
+    return True
+
+
+def _sharing_weights(test: Graph, train: Graph) -> Graph:
+    """The test graph on the training graph's parameters, matched by layer name as Caffe does."""
+    trained = {node.name: node.params for node in train.nodes}
+    nodes = []
+    for node in test.nodes:
+        keys = trained.get(node.name, ())
+        wanted = [test.params[key].spec.shape for key in node.params]
+        found = [train.params[key].spec.shape for key in keys]
+        require(wanted == found, f"{node.where}: has blobs {wanted} in TEST and {found} in TRAIN")
+        nodes.append(replace(node, params=keys))
+    return Graph(tuple(nodes), test.shapes, train.params)

@@ -1,0 +1,78 @@
+"""Names settings that will do nothing in a run.
+
+They are not refused, because the same files serve a plain Caffe solver, or other cells of a sweep.
+"""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from fedcaffe.config.files import Definition
+from fedcaffe.nets.model import Model
+from fedcaffe.nets.schema import Message, enum_name
+from fedcaffe.simulation.schedule import Plan
+
+_POLICY_FIELDS = {
+    "gamma": ("step", "exp", "inv", "multistep", "sigmoid"),
+    "power": ("inv", "poly"),
+    "stepsize": ("step", "sigmoid"),
+    "stepvalue": ("multistep",),
+}
+_TYPE_FIELDS = {
+    "momentum2": ("Adam",),
+    "rms_decay": ("RMSProp",),
+    "delta": ("Adam", "AdaGrad", "RMSProp", "AdaDelta"),
+}
+_REPLACED_FIELDS = {"random_seed": "--seed", "snapshot": "save_rounds", "device_id": "--gpu"}
+_TRAINING_ONLY = ("participants", "participant", "partition", "alpha", "holdout", "flip")
+
+
+def idle_settings(definition: Definition, model: Model, plan: Plan) -> Iterator[str]:
+    yield from _solver_fields(definition.solver)
+    yield from _unreached_rates(model, plan.most_steps)
+    yield from _experiment_keys(plan)
+    train, test = model.train.data, model.test.data
+    for key in _TRAINING_ONLY:  # One layer may serve both phases.
+        if key in test.model_fields_set and getattr(test, key) != getattr(train, key):
+            yield f"The TEST data layer's {key} has no effect: test images are scored as they are"
+
+
+def _solver_fields(solver: Message) -> Iterator[str]:
+    given = {field.name for field, value in solver.ListFields() if value}
+    for chosen, fields in ((solver.lr_policy, _POLICY_FIELDS), (solver.type, _TYPE_FIELDS)):
+        for field, users in fields.items():
+            if field in given and chosen not in users:
+                yield f"The solver's {field} has no effect under '{chosen}'"
+    for field, replacement in _REPLACED_FIELDS.items():
+        if field in given:
+            yield f"The solver's {field} has no effect in a federated run; use {replacement}"
+    if "solver_mode" in given and enum_name(solver, "solver_mode") == "GPU":
+        yield "The solver's solver_mode has no effect in a federated run; use --gpu"
+
+
+def _unreached_rates(model: Model, most_steps: int) -> Iterator[str]:
+    rule = model.rule
+    milestones = {
+        "step": ("stepsize", [rule.stepsize]),
+        "sigmoid": ("stepsize", [rule.stepsize]),
+        "multistep": ("stepvalue", rule.stepvalue),
+        "poly": ("max_iter", [rule.max_iter - 1]),
+    }
+    field, steps = milestones.get(rule.lr_policy, ("", []))
+    if any(step >= most_steps for step in steps):
+        value = list(rule.stepvalue) if field == "stepvalue" else getattr(rule, field)
+        yield (
+            f"The solver's {field} {value} is never reached: the solver restarts each round, and "
+            f"a participant takes at most {most_steps} steps, so the rate does not fall over rounds"
+        )
+
+
+def _experiment_keys(plan: Plan) -> Iterator[str]:
+    experiment, attack = plan.experiment, plan.experiment.attack
+    first = 1 + experiment.warmup.rounds * bool(experiment.weights)
+    trained = range(first, plan.span(experiment.rounds)[-1] + 1)
+    for key in ("save_rounds", "cohorts"):
+        if outside := [round for round in getattr(experiment, key) if round not in trained]:
+            yield f"{key}: this run does not train rounds {outside!s:.80}"
+    if plan.attackers and attack.training and not attack.sending.poisons:
+        yield f"attack.training has no effect: {attack.sending.name} attackers train honestly"

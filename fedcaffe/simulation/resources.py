@@ -1,0 +1,89 @@
+"""Estimates a run's memory, and how many workers this machine can give it."""
+
+from __future__ import annotations
+
+import math
+from typing import Sequence
+
+from fedcaffe.config.experiment import Experiment
+from fedcaffe.engines.machine import address_space_left, available_bytes, cores
+from fedcaffe.methods.attacks.sending import Plain
+from fedcaffe.methods.defences.clustering import DeepSight
+from fedcaffe.methods.defences.similarity import FoolsGold
+from fedcaffe.nets.model import Model
+from layers.plugins import is_built_in
+from layers.settings import InputError
+
+USE_LESS = "lower --workers, the cohort, the batch size or the net's size"
+_INTERPRETER_BYTES = 300 * 2**20
+_VECTORS = 12
+_PAIRWISE_TABLES = 10
+
+
+def round_bytes(model: Model, experiment: Experiment) -> int:
+    """The driver's arrays at a round's peak."""
+    cohort, defence, attack = experiment.cohort_size, experiment.defence, experiment.attack
+    kinds = 2 if defence.needs_gradients or experiment.save_updates else 1
+    # Each is how many matrices of updates exist at once, at one stage of the round.
+    collecting = 2 * kinds
+    sending = 0
+    if attack.count:  # Copies of the honest rows and the strikers', and arithmetic on them.
+        sending = kinds + (1 if isinstance(attack.sending, Plain) else 4)
+    # Beside what was sent: the rows that are finite, a user's own copy, and what is saved.
+    aggregating = kinds * (2 + 2 * (not is_built_in(defence)) + experiment.save_updates)
+    carried = 2 * kinds + 2 if experiment.local_rounds > 1 else 0
+    matrices = max(max(collecting, sending) + carried, aggregating)
+    updates = 4 * model.layout.size * (matrices * cohort + _VECTORS)
+    return updates + 8 * _PAIRWISE_TABLES * cohort**2 + _defence_bytes(model, experiment)
+
+
+def _defence_bytes(model: Model, experiment: Experiment) -> int:
+    defence, cohort = experiment.defence, experiment.cohort_size
+    if not isinstance(defence, (FoolsGold, DeepSight)):
+        return 0
+    last_layer = 8 * math.prod(model.layout.output_layer()[0].shape)
+    if isinstance(defence, FoolsGold):
+        remembered = min(model.train.data.participants, cohort * experiment.rounds) * defence.memory
+        return last_layer * 3 * (remembered + cohort)
+    an_image = 16 * math.prod(model.test.image_shape) + 40 * cohort * model.test.classes
+    return last_layer * 2 * cohort + defence.images * an_image
+
+
+def needs(model: Model, experiment: Experiment, on_gpu: bool = False) -> tuple[int, int]:
+    """Bytes for the driver, and for each worker."""
+    training = 8 * 4 * model.layout.size + 2 * model.train.activation_bytes()
+    working = training + model.test.activation_bytes()
+    return (
+        _INTERPRETER_BYTES + round_bytes(model, experiment),
+        _INTERPRETER_BYTES + (8 * 4 * model.layout.size if on_gpu else working),
+    )
+
+
+def worker_count(
+    model: Model,
+    experiment: Experiment,
+    asked: int | None,
+    gpus: Sequence[int] | None,
+    whole_runs: bool = False,
+) -> int:
+    """How many workers to start. With `whole_runs`, each is also a driver."""
+    driver, worker = needs(model, experiment, bool(gpus))
+    most = experiment.cohort_size
+    if whole_runs:
+        driver, worker, most = _INTERPRETER_BYTES, driver + worker - _INTERPRETER_BYTES, cores()
+    available = available_bytes()
+    fitting = max((available - driver) // worker, 1)
+    count = asked or len(gpus or ()) or min(cores(), most, fitting)
+    advice = USE_LESS + ", or defence.images" * isinstance(experiment.defence, DeepSight)
+    if driver - _INTERPRETER_BYTES > address_space_left():
+        raise InputError(
+            f"the run needs about {driver / 2**30:,.1f} GiB of memory in one process, which is "
+            f"over what `ulimit -v` allows; {advice}"
+        )
+    if driver + count * worker > available:
+        raise InputError(
+            f"the run needs about {(driver + count * worker) / 2**30:,.1f} GiB of memory "
+            f"({driver / 2**30:,.1f} for the driver, {worker / 2**30:,.1f} for each of "
+            f"{count} workers), and {available / 2**30:.1f} GiB is free; {advice}"
+        )
+    return count

@@ -1,0 +1,180 @@
+"""Who trains in a round, and how. It follows from the settings and the round's number alone."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Sequence
+
+import numpy as np
+
+from fedcaffe.config.experiment import MAX_ROUNDS, Experiment
+from fedcaffe.engines.tasks import Schedule, Task
+from fedcaffe.nets.model import Model
+from fedcaffe.nets.spec import require
+from layers.batches import ROOT_SET
+from layers.draws import keyed_random
+from layers.plugins import calling
+from layers.triggers import WHOLE
+
+
+@dataclass(frozen=True)
+class Attacker:
+    id: int
+    part: int
+    rounds: Sequence[int]
+
+
+class Plan:
+    def __init__(self, experiment: Experiment, model: Model, sizes: np.ndarray) -> None:
+        self.experiment, self.model, self.sizes = experiment, model, sizes
+        holders = np.flatnonzero(sizes)
+        self._require_holders("cohort_ids", experiment.cohort_ids or [])
+        require(
+            experiment.cohort_size <= len(holders),
+            f"cohort is {experiment.cohort_size}, but {len(holders)} participants hold images",
+        )
+        self._eligible = holders
+        if experiment.cohort_mode == "fixed":
+            self._eligible = np.array(experiment.cohort_ids or holders[: experiment.cohort])
+        self.attackers = self._choose_attackers()
+        self._check_schedule()
+        self._check_cohorts()
+        self.most_steps = most = self._steps(sizes.max(), experiment.local_epochs)
+        require(
+            model.rule.lr_policy != "poly" or most <= model.rule.max_iter,
+            f"lr_policy 'poly' reaches zero at max_iter, and a participant takes {most} steps",
+        )
+        require(
+            model.train.data.holdout or not experiment.defence.needs_root_set,
+            f"{experiment.defence.name} needs a root set: set "
+            f"layers.{model.train.data_layer.name}.holdout, to 100 for example",
+        )
+        with calling(experiment.defence, "check_net"):
+            experiment.defence.check_net(model.layout, model.test.classes)
+
+    def _require_holders(self, key: str, ids: Sequence[int]) -> None:
+        last = len(self.sizes) - 1
+        for id in ids:
+            require(id <= last, f"{key}: there is no participant {id}; ids go from 0 to {last}")
+            require(self.sizes[id], f"{key}: participant {id} holds no images")
+
+    def _choose_attackers(self) -> list[Attacker]:
+        attack, poison = self.experiment.attack, self.model.poison
+        if isinstance(attack.attackers, list):
+            ids = attack.attackers
+            self._require_holders("attack.attackers", ids)
+            outside = sorted(set(ids) - set(self._eligible))
+            require(not outside, f"attack.attackers: {outside} are not in the fixed cohort")
+        else:
+            count = len(self._eligible)
+            require(attack.count <= count, f"attack.attackers: only {count} can take part")
+            distances = np.abs(self.sizes[self._eligible] - self.sizes.mean())
+            ids = self._eligible[np.argsort(distances, kind="stable")[: attack.count]].tolist()
+        poisons = bool(ids) and attack.sending.poisons
+        require(poison or not poisons, "attack.attackers: the net has no PoisonDataLayer")
+        parts = poison.trigger.part_count if poison else 1
+        whole = attack.whole_trigger or not poisons or 1 in (len(ids), parts)
+        require(
+            whole or len(ids) <= parts,
+            f"attack.attackers: {len(ids)} attackers, but the trigger has {parts} parts; set the "
+            f"poison layer's trigger.split={len(ids)}, or attack.whole_trigger=true",
+        )
+        turns = [parts - 1] if len(ids) == 1 else range(len(ids))
+        return [
+            Attacker(id, WHOLE if whole else index, self._strike_rounds(index, turn))
+            for index, (id, turn) in enumerate(zip(ids, turns))
+        ]
+
+    def _strike_rounds(self, index: int, turn: int) -> Sequence[int]:
+        attack = self.experiment.attack
+        start = attack.start or self.experiment.warmup.rounds + 1
+        if attack.rounds is not None:
+            return sorted(attack.rounds[index])
+        if attack.shots == "multi":
+            return range(start, 2 * MAX_ROUNDS)
+        return [start + turn * attack.interval]
+
+    def _check_schedule(self) -> None:
+        experiment = self.experiment
+        first = min((each.rounds[0] for each in self.attackers if each.rounds), default=math.inf)
+        require(
+            first > experiment.warmup.rounds,
+            f"attack: a strike in round {first} falls in the {experiment.warmup.rounds} clean "
+            "rounds; set attack.start or warmup.rounds",
+        )
+        if experiment.cohort_mode == "scheduled" and len(self.attackers) > experiment.cohort:
+            # Multi-shot attackers all start together, so their first round stands for the rest.
+            listed = [
+                a.rounds[:1] if isinstance(a.rounds, range) else a.rounds for a in self.attackers
+            ]
+            for round in sorted({round for rounds in listed for round in rounds}):
+                count = len(self.strikers(self.span(round)))
+                fits = count <= experiment.cohort
+                require(fits, f"attack: {count} strike in round {round}, more than the cohort")
+
+    def _check_cohorts(self) -> None:
+        for round, ids in self.experiment.cohorts.items():
+            where, span = f"cohorts: round {round}", self.span(round)
+            self._require_holders(where, ids)
+            require(round == span[0], f"{where} keeps the cohort of {span[0]}, by local_rounds")
+            left_out = sorted(set(self.strikers(span)) - set(ids))
+            require(
+                not left_out or self.experiment.cohort_mode == "random",
+                f"{where} lacks its strikers {left_out}; list them, or set cohort_mode: random, "
+                "under which attackers strike only when they are in the cohort",
+            )
+
+    def span(self, round: int) -> range:
+        """The rounds that are trained locally, and aggregated, together with this one."""
+        warmup, length = self.experiment.warmup.rounds, self.experiment.local_rounds
+        if round <= warmup:
+            return range(round, round + 1)
+        first = round - (round - warmup - 1) % length
+        return range(first, first + length)
+
+    def strikers(self, rounds: Sequence[int]) -> dict[int, Attacker]:
+        return {a.id: a for a in self.attackers if any(round in a.rounds for round in rounds)}
+
+    def cohort(self, span: range) -> list[int]:
+        experiment = self.experiment
+        if experiment.cohort_mode == "fixed":
+            return sorted(self._eligible.tolist())
+        if span[0] in experiment.cohorts:
+            return sorted(experiment.cohorts[span[0]])
+        order = keyed_random(experiment.seed, "cohort", span[0]).permutation(self._eligible)
+        put_in = list(self.strikers(span)) if experiment.cohort_mode == "scheduled" else []
+        candidates = dict.fromkeys(put_in + order[: experiment.cohort].tolist())
+        return sorted(list(candidates)[: experiment.cohort])
+
+    def _batches(self, images: int) -> int:
+        return math.ceil(images / self.model.train.data.batch_size)
+
+    def _steps(self, images: int, epochs: int) -> int:
+        batches, iter_size = self._batches(images), self.model.rule.iter_size
+        if self.experiment.format1:  # Each step took `iter_size` batches, however few there were.
+            return math.ceil(batches * epochs / iter_size)
+        return math.ceil(batches / iter_size) * epochs
+
+    def _task(self, round: int, participant: int, images: int, epochs: int) -> Task:
+        batches = None if self.experiment.format1 else self._batches(images)
+        return Task(round, participant, self._steps(images, epochs), epochs, epoch_batches=batches)
+
+    def honest_task(self, round: int, participant: int) -> Task:
+        return self._task(round, participant, self.sizes[participant], self.experiment.local_epochs)
+
+    def strike_task(self, round: int, attacker: Attacker) -> Task:
+        attack, images = self.experiment.attack, self.sizes[attacker.id]
+        epochs = attack.epochs or self.experiment.local_epochs
+        drops = [-(-epochs * fifths // 5) for fifths in (1, 4)] if attack.rate_drops else []
+        rate = self.model.rule.base_lr if attack.rate is None else attack.rate
+        drop_steps = tuple(self._steps(images, epoch) for epoch in drops)
+        schedule = Schedule(rate, drop_steps, attack.momentum_drops)
+        task = self._task(round, attacker.id, images, epochs)
+        return replace(task, part=attacker.part, schedule=schedule)
+
+    def root_task(self, round: int) -> Task:
+        """The server takes as many steps on its root set as a participant of mean size does."""
+        images, experiment = int(self.sizes[self.sizes > 0].mean()), self.experiment
+        epochs = experiment.local_epochs * experiment.local_rounds
+        return self._task(round, ROOT_SET, images, epochs)

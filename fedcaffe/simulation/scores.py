@@ -1,0 +1,67 @@
+"""Accuracy and attack success, from logits and the true labels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fedcaffe.nets.logits import NO_CLASS, log_softmax, predictions
+
+
+class Tally(NamedTuple):
+    loss: float
+    correct: int
+    total: int
+
+    @classmethod
+    def of(cls, logits: np.ndarray, labels: np.ndarray) -> Tally:
+        if not len(labels):
+            return cls(float("nan"), 0, 0)
+        logits = np.asfortranarray(logits)
+        loss = -log_softmax(logits)[np.arange(len(labels)), labels].mean()
+        return cls(float(loss), int((predictions(logits) == labels).sum()), len(labels))
+
+    @property
+    def rate(self) -> float | None:
+        return self.correct / self.total if self.total else None
+
+
+@dataclass(frozen=True)
+class Scores:
+    clean: Tally
+    target_class: Tally | None
+    triggered: dict[int, Tally]
+    """By trigger part; -1 is the whole trigger."""
+    warning: str | None
+
+    @classmethod
+    def of(
+        cls,
+        clean: np.ndarray,
+        labels: np.ndarray,
+        target: int | None,
+        triggered: dict[int, np.ndarray],
+    ) -> Scores:
+        """`triggered` holds logits only for the images whose true class is not the target."""
+        of_target = labels == target
+        return cls(
+            Tally.of(clean, labels),
+            None if target is None else Tally.of(clean[of_target], labels[of_target]),
+            {part: Tally.of(rows, np.full(len(rows), target)) for part, rows in triggered.items()},
+            _warning(predictions(clean), labels),
+        )
+
+
+def _warning(predicted: np.ndarray, labels: np.ndarray) -> str | None:
+    classes, counts = np.unique(predicted, return_counts=True)
+    if classes[0] == NO_CLASS:
+        return f"the global model's outputs are not finite on {counts[0]} test images"
+    common, share = classes[counts.argmax()], counts.max() / len(labels)
+    if share > (1 + (labels == common).mean()) / 2:  # Halfway from its true share to everything.
+        return (
+            f"the model predicts class {common} for {share:.0%} of the test images, "
+            "so its attack success says little about the trigger"
+        )
+    return None

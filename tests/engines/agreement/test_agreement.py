@@ -1,0 +1,147 @@
+"""The torch engine and the stand-in against live Caffe, in a second interpreter."""
+
+import json
+import unittest
+
+import numpy as np
+
+from fedcaffe.nets.caffemodel import read_blobs
+from fedcaffe.nets.table import LAYER_TYPES
+from fedcaffe.simulation.round import State, run_round
+from tests import support
+from tests.engines.agreement import cases
+from tests.support import CAFFE_PYTHON, Case, final_weights, python
+
+
+@unittest.skipUnless(CAFFE_PYTHON, "real Caffe is not installed")
+class AgreementCase(Case):
+    def in_caffe(self, *arguments):
+        result = python(*arguments, executable=CAFFE_PYTHON, env={"GLOG_minloglevel": "2"})
+        self.assertEqual(result.returncode, 0, result.stderr[-3000:])
+
+    def assert_agree(self, listed, caffe_first=True):
+        from tests.engines.agreement.on_pycaffe import run_all
+
+        found = None if caffe_first else run_all(listed)
+        self.write("cases.json", json.dumps(listed))
+        self.in_caffe("-m", "tests.engines.agreement.on_pycaffe", "cases.json", "caffe.npz")
+        found, expected = found or run_all(listed), dict(np.load("caffe.npz"))
+        self.assertEqual(sorted(found), sorted(expected))
+        wrong = []
+        for key, values in expected.items():
+            if values.dtype.kind == "U" or found[key].shape != values.shape:
+                same = found[key].tolist() == values.tolist()
+            else:
+                # Where the true value is zero, both sides hold rounding noise.
+                noise = np.allclose(found[key], values, rtol=0, atol=1e-6, equal_nan=True)
+                same = noise or support.relative_error(found[key], values) <= 1e-4
+            if not same:
+                wrong.append(f"{key} of {listed[int(key.split(':')[0])]}")
+        self.assertFalse(wrong, "\n".join(wrong[:8]))
+
+
+class OnThePycaffeInterface(AgreementCase):
+    def test_every_layer_type_on_random_shapes_and_settings(self):
+        listed = [case for seed in range(12) for case in cases.layer_cases(seed)]
+        for kind in LAYER_TYPES:
+            self.assertTrue(any(f'type: "{kind}"' in case["net"] for case in listed), kind)
+        self.assert_agree(listed)
+
+    def test_graphs_and_solvers(self):
+        self.assert_agree(cases.GRAPH_CASES + cases.SOLVER_CASES)
+
+    def test_weight_files_load_on_the_other_side(self):
+        case = {"kind": "weights", "net": cases.SOLVER_NET, "classes": 4}
+        for first in (True, False):
+            self.assert_agree(
+                [{**case, "file": f"{first}.{end}"} for end in ("caffemodel", "h5")], first
+            )
+
+
+def small_resnet():
+    def normed(name, bottom, outputs, kernel, stride):
+        options = f"num_output: {outputs} kernel_size: {kernel} stride: {stride} pad: {kernel // 2}"
+        options = (
+            f'convolution_param {{ {options} bias_term: false weight_filler {{ type: "msra" }} }}'
+        )
+        norm = "batch_norm_param { moving_average_fraction: 0.9 }"
+        return (
+            cases.layer("Convolution", options, bottom, name, name)
+            + cases.layer("BatchNorm", norm, name, name, f"{name}_bn")
+            + cases.layer("Scale", "scale_param { bias_term: true }", name, name, f"{name}_scale")
+        )
+
+    def relu(name):
+        return cases.layer("ReLU", "", name, name, f"{name}_relu")
+
+    classifier = 'inner_product_param { num_output: 4 weight_filler { type: "xavier" } }'
+    return (
+        (normed("stem", "data", 4, 3, 1) + relu("stem") + normed("a", "stem", 8, 3, 2) + relu("a"))
+        + (normed("b", "a", 8, 3, 1) + normed("short", "stem", 8, 1, 2))
+        + (cases.layer("Eltwise", "", "b short", "sum", "sum") + relu("sum"))
+        + cases.layer(
+            "Pooling", "pooling_param { pool: AVE global_pooling: true }", "sum", "pool", "pool"
+        )
+        + cases.layer("InnerProduct", classifier, "pool", "fc", "fc")
+    )
+
+
+class FederatedRound(AgreementCase):
+    """Every fast path is on: rewrites, folding, regions, and in turn the stack."""
+
+    def assert_round_agrees(self, settings, solver="solver.prototxt"):
+        settings = {"rounds": 1, "warmup.rounds": 0, "report": False, "server_rate": 1, **settings}
+        flags = [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
+        self.in_caffe(
+            "-m", "fedcaffe", "train", "--solver", solver, "--workers=1", "--out=caffe", *flags
+        )
+        expected, run = support.fedcaffe.Run("caffe"), self.train(settings, solver)
+        self.assertEqual(
+            (expected.info["engine"], run.info["engine"]), ("caffe on cpu", "torch on cpu")
+        )
+        study, stacked = self.study(settings, solver, stack=True)
+        start = State.first(study)
+        step = final_weights(expected) - start.weights
+        self.assert_close(final_weights(run) - start.weights, step)
+        self.assert_close(run_round(study, stacked, start).state.last_step, step)
+        for table in ("metrics", "participants"):
+            for column in set(expected.table(table)[0]) - {"seconds", "score"}:
+                self.assert_close(
+                    *([row[column] for row in r.table(table)] for r in (run, expected))
+                )
+        stored = study.model.layout.from_blobs(read_blobs(expected.path / "final.caffemodel"), "")
+        self.assert_close(stored, final_weights(expected), 1e-6)
+
+    def test_mnistnet(self):
+        attack = {"start": 1, "interval": 0, "epochs": 2, "attackers": 2, "sending": "plain"}
+        data = {"layers.data.participants": 150, "evaluation.images": 300}
+        self.assert_round_agrees({"attack": attack, "cohort": 3, **data}, "demo")
+
+    def test_a_small_resnet(self):
+        self.project(body=small_resnet(), side=16, channels=3)
+        self.assert_round_agrees({"layers.data.flip": True, "attack.epochs": 2})
+
+    def test_a_small_resnet_whose_last_batches_hold_one_image(self):
+        self.project(body=small_resnet(), side=12)
+        data = {"partition": "equal", "participants": 48, "batch_size": 4}
+        self.assert_round_agrees({"layers.data": data, "attack.attackers": 0})
+
+    def test_hooks_gradients_and_a_solver_with_everything(self):
+        self.project()
+        training = [{"name": "distance", "alpha": 0.8}, {"name": "projection", "radius": 0.2}]
+        solver = {
+            "type": "Nesterov",
+            "iter_size": 2,
+            "clip_gradients": 3,
+            "lr_policy": "exp",
+            "gamma": 0.7,
+        }
+        multipliers = [{"lr_mult": 2, "decay_mult": 0}, {"lr_mult": 0}]
+        settings = {"attack.training": training, "solver": solver, "layers.fc.param": multipliers}
+        self.assert_round_agrees({**settings, "defence.name": "foolsgold"})
+
+    def test_a_users_layer_with_a_parameter_under_adam(self):
+        body = support.BODY.replace('bottom: "pool" top: "fc"', 'bottom: "gain" top: "fc"')
+        gain = support.user_layer("Gain", "pool", "gain", "1.5")
+        self.project(body=body.replace('layer { name: "fc"', gain + 'layer { name: "fc"'))
+        self.assert_round_agrees({"solver": {"type": "Adam", "delta": 0.001, "base_lr": 0.01}})

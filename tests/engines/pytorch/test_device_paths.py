@@ -1,0 +1,273 @@
+"""What the torch engine does on a GPU, against one participant at a time on the CPU.
+
+These run on the CPU device, and `tests/gpu` runs them again on a GPU.
+"""
+
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fedcaffe.engines.pytorch import devices, lanes
+from fedcaffe.engines.pytorch.backend import TorchBackend
+from fedcaffe.engines.pytorch.lanes import Lanes
+from fedcaffe.engines.pytorch.packing import Aligned
+from fedcaffe.engines.pytorch.training import Trainer
+from fedcaffe.engines.tasks import Request
+from fedcaffe.engines.worker import Worker
+from fedcaffe.methods.attacks.base import Hook, Training
+from fedcaffe.methods.attacks.training import Distance, Neurotoxin, Projection
+from fedcaffe.methods.defences import DEFENCES, ON_DEVICE
+from fedcaffe.simulation import round as federation
+from tests.engines.agreement.cases import layer
+from tests.engines.agreement.test_agreement import small_resnet
+from tests.engines.test_training import before_the_classifier
+from tests.support import BODY, NORMED_BODY, Case, tiny_arrays
+
+CPU = torch.device("cpu")
+DROPOUT_BODY = before_the_classifier(layer("Dropout", "", "pool", "mine", "mine"))
+
+
+def smooth(body):
+    """Without ReLU's kink, at which rounding may decide whether a unit gets a gradient."""
+    return body.replace('type: "ReLU"', 'type: "TanH"').replace("pool: MAX", "pool: AVE")
+
+
+class HalvedOnTheHost(Training):
+    def adjust(self, gradient, update, arrays):
+        gradient[: len(gradient) // 2] *= np.float32(0.5)
+
+
+class OnADevice(Case):
+    device, gpus = CPU, []
+
+    def tasks(self, study, hooks=True):
+        plan, size = study.plan, study.model.layout.parameters
+        mask = {"mask": (np.arange(size) % 3 > 0).astype(np.float32)}
+        ours = Hook(((Distance(alpha=0.9), {}), (Neurotoxin(), mask), (Projection(radius=0.3), {})))
+        tasks = [plan.strike_task(2, attacker) for attacker in plan.attackers]
+        if hooks:
+            users = Hook(((HalvedOnTheHost(), {}),))
+            tasks += [replace(tasks[0], hook=ours), replace(tasks[1], hook=users)]
+        tasks += [plan.honest_task(2, id) for id in range(5)]
+        tasks += [replace(tasks[-1], start=study.initial_weights() * 0.9), plan.root_task(2)]
+        return [replace(task, gradients=True) for task in tasks]
+
+    def backend(self, study, way, count=3):
+        backend = TorchBackend(study.model, CPU if way == "plain" else self.device, way == "stack")
+        if way == "lanes":
+            backend._trainer = Lanes(study.model, self.device, count)
+        backend.load(study.initial_weights())
+        self.addCleanup(backend.close)
+        return backend
+
+    def assert_same_training(self, found, expected):
+        for matrix, wanted in zip(found, expected):
+            self.assertEqual(len(matrix), len(wanted))
+            for row, wanted_row in zip(matrix, wanted):
+                self.assert_close(row, wanted_row)
+
+
+class SideBySide(OnADevice):
+    def test_lanes_and_stacks_equal_training_one_by_one(self):
+        self.project(body=smooth(small_resnet()), side=12)
+        uneven = {"type": "Nesterov", "iter_size": 2, "clip_gradients": 1}
+        adam = {"type": "Adam", "base_lr": 0.001, "delta": 0.01}
+        for solver in ({}, uneven, adam):
+            study, _ = self.study({"solver": solver, "layers.data.flip": True, "attack.epochs": 2})
+            tasks = self.tasks(study)
+            expected = self.backend(study, "plain").train(tasks)
+            for way in ("lanes", "stack"):
+                with self.subTest(solver=solver, way=way):
+                    self.assert_same_training(self.backend(study, way).train(tasks), expected)
+
+    def test_a_lanes_result_depends_on_nothing_but_its_task(self):
+        self.project(body=NORMED_BODY)
+        study, _ = self.study({"layers.conv.param": [{"lr_mult": 2}, {"decay_mult": 0}]})
+        tasks, backend = self.tasks(study), self.backend(study, "lanes")
+        first = backend.train(tasks).updates
+        np.testing.assert_array_equal(backend.train(tasks[::-1]).updates[::-1], first)
+        with mock.patch.object(lanes, "_PAGE", 2):
+            paged = self.backend(study, "lanes", count=1).train(tasks)
+        np.testing.assert_array_equal(paged.updates, first)
+        self.assert_same_training(paged, backend.train(tasks))
+
+    def test_a_participants_dropout_masks_are_its_own(self):
+        self.project(body=smooth(DROPOUT_BODY))
+        study, _ = self.study()
+        tasks = self.tasks(study, hooks=False)
+        together = self.backend(study, "stack").train(tasks).updates
+        alone = [self.backend(study, "stack").train([task]).updates[0] for task in tasks]
+        self.assert_same_training([together], [alone])
+        self.assert_same_training([self.backend(study, "lanes").train(tasks).updates], [alone])
+        undropped, _ = self.study({"layers.mine.dropout_param.dropout_ratio": 0})
+        self.assertFalse(np.allclose(self.backend(undropped, "stack").train(tasks).updates, alone))
+
+    def test_they_shrink_on_each_librarys_way_of_running_out_of_memory(self):
+        self.project(body=smooth(NORMED_BODY))
+        study, _ = self.study()
+        tasks = self.tasks(study)
+        expected = self.backend(study, "plain").train(tasks)
+        for way, kind in (("lanes", Lanes), ("stack", Trainer)):
+            for error in (
+                torch.OutOfMemoryError("CUDA out of memory"),
+                RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+                RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"),
+            ):
+
+                def small(trainer, tasks, weights, run=kind.run, error=error):
+                    if min(len(tasks), getattr(trainer, "count", len(tasks))) > 2:
+                        raise error
+                    return run(trainer, tasks, weights)
+
+                with mock.patch.object(kind, "run", small):
+                    self.assert_same_training(self.backend(study, way, 8).train(tasks), expected)
+            broken = mock.patch.object(kind, "run", side_effect=RuntimeError("illegal address"))
+            with broken, self.assertRaisesRegex(RuntimeError, "illegal address"):
+                self.backend(study, way).train(tasks)
+
+    def test_bfloat16_pools_over_an_edge(self):
+        self.project(body=BODY.replace("kernel_size: 2", "kernel_size: 3 pad: 1"), side=16)
+        (exact, _), (reduced, _) = self.study(), self.study({"precision": "bfloat16"})
+        tasks, request = self.tasks(exact), Request(np.arange(9), (None, -1), exact.model.poison)
+        expected = self.backend(exact, "plain")
+        for way in ("plain", "lanes", "stack"):
+            backend = self.backend(reduced, way)
+            self.assert_close(backend.train(tasks).updates, expected.train(tasks).updates, 0.2)
+            self.assert_close(backend.logits(request), expected.logits(request), 0.05)
+
+    def test_every_packed_blob_is_aligned(self):
+        self.project(body=small_resnet(), side=12)
+        layout = self.study()[0].model.layout
+        weights = torch.randn(layout.size, device=self.device)
+        for channels_last in (False, True):
+            packing = Aligned(layout, self.device, channels_last)
+            packed = packing.pack(weights)
+            self.assertTrue(torch.equal(packing.unpack(packed), weights))
+            for key, view in packing.views(packed).items():
+                self.assertEqual(view.storage_offset() * 4 % 256, 0)
+                self.assertTrue(torch.equal(view, layout.entries[key].of(weights)))
+
+
+class Recording(TorchDispatchMode):
+    """Like a CUDA graph: the same kernels on the same memory, without the Python that chose them."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, kernel, types, arguments=(), options=None):
+        assert not {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded} & set(
+            kernel.tags
+        )
+        assert "lift_fresh" not in str(kernel), "a value comes from the host"
+        results = kernel(*arguments, **options or {})
+        if not kernel.is_view:
+            self.calls.append((kernel, arguments, options or {}, results))
+        return results
+
+    @torch.no_grad()
+    def replay(self):
+        for kernel, arguments, options, results in self.calls:
+            for place, new in zip(tree_leaves(results), tree_leaves(kernel(*arguments, **options))):
+                if place is not None and place.data_ptr() != new.data_ptr():
+                    place.data.copy_(new)
+
+
+class Replays(OnADevice):
+    def test_a_replayed_pass_gives_what_its_python_gives(self):
+        replays = []
+
+        def play(graphs, kind, work):
+            if kind in graphs._captured:
+                replays.append(graphs._captured[kind].replay())
+                return
+            with Recording() as graphs._captured[kind]:
+                work()
+
+        uneven = {"iter_size": 2, "clip_gradients": 1, "lr_policy": "exp", "gamma": 0.9}
+        for body, solver in (
+            (small_resnet(), uneven),
+            (DROPOUT_BODY, {}),
+            (BODY, {"type": "Adam"}),
+        ):
+            self.project(body=body, side=12)
+            study, _ = self.study({"solver": solver, "layers.data.flip": True})
+            tasks = self.tasks(study)
+            tasks = [*tasks, *tasks], [replace(task, gradients=False) for task in tasks]
+            expected = list(map(self.backend(study, "lanes").train, tasks))
+            with mock.patch.object(lanes._Graphs, "play", play):
+                found = list(map(self.backend(study, "lanes").train, tasks))
+            np.testing.assert_equal(found, expected)
+        self.assertGreater(len(replays), 300)
+
+
+class Choice(Case):
+    def test_a_gpu_stacks_a_small_net_and_not_a_large_one_unless_told(self):
+        self.enter(mock.patch.object(Worker, "start", return_value=1))
+        opened = self.enter(mock.patch.object(Worker, "open"))
+        np.savez("cifar.npz", **tiny_arrays(20, 3, 32, channels=3))
+        cifar = {
+            "layers.data": {
+                "root": "cifar.npz",
+                "holdout": 0,
+                "partition": "equal",
+                "participants": 10,
+            }
+        }
+        for preset, settings, stacked in (
+            ("demo", {}, True),
+            ("demo", {"stack": False}, False),
+            ("cifar10", cifar, False),
+            ("cifar10", {**cifar, "stack": True}, True),
+        ):
+            self.study(settings, preset, gpus=[0], sharers=3)
+            self.assertEqual(opened.call_args.args[1:], (0, stacked, 3))
+
+
+class UpdatesOnTheDevice(OnADevice):
+    def round(self, settings):
+        settings = {"warmup.rounds": 0, "cohort": 7, "stack": True, **settings}
+        study, engine = self.study(settings, gpus=self.gpus)
+        return federation.run_round(study, engine, federation.State.first(study))
+
+    def test_each_defence_decides_what_it_decides_on_the_host(self):
+        self.project(body=NORMED_BODY)
+        for name, kind in DEFENCES.items():
+            settings = {"defence": name, "clip": 1, "attack.sending": "bounded"}
+            with self.subTest(name):
+                found = self.round(settings)
+                self.assertEqual(isinstance(found.sent.updates, torch.Tensor), kind in ON_DEVICE)
+                with mock.patch.object(federation, "ON_DEVICE", ()):
+                    expected = self.round(settings)
+                self.assert_close(found.state.last_step, expected.state.last_step)
+                for field in ("update_norms", "participant_weights", "distances"):
+                    self.assert_close(
+                        *(getattr(each.decision, field) for each in (found, expected))
+                    )
+
+    def test_a_diverged_update_is_left_out(self):
+        self.project()
+        outcome = self.round({"attack.rate": 1e30})
+        self.assertEqual((outcome.decision.participant_weights == 0).sum(), 2)
+        self.assertTrue(np.isfinite(outcome.state.weights).all())
+
+    def test_a_users_subclass_gets_arrays(self):
+        self.project()
+        self.write("own.py", "from fedcaffe.methods.defences import Mean\nclass Own(Mean): pass")
+        self.assertIsInstance(self.round({"defence": "own:Own"}).sent.updates, np.ndarray)
+
+
+class Switches(Case):
+    def test_precision_is_set_beside_a_programs_own_switches_and_put_back(self):
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        self.addCleanup(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+        matmul.fp32_precision = "tf32"
+        before = matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.deterministic
+        with devices.arithmetic(torch.device("cuda"), "float32"):
+            self.assertEqual((matmul.fp32_precision, cudnn.conv.fp32_precision), ("ieee", "ieee"))
+        after = matmul.fp32_precision, cudnn.conv.fp32_precision, cudnn.deterministic
+        self.assertEqual(after, before)

@@ -1,0 +1,85 @@
+"""Our defences and attacks against Flower and ByzFL, wherever they implement them."""
+
+import importlib
+import importlib.util
+import sys
+import unittest
+
+import numpy as np
+from numpy.testing import assert_allclose
+
+from fedcaffe.methods.attacks.sending import ALIE, IPM, SignFlip
+from tests.methods.defences.support import aggregate
+
+
+def updates():
+    for seed in range(10):
+        random = np.random.RandomState(seed)
+        rows = random.normal(0, 1, (11 + seed % 2, 40)) * random.uniform(0.5, 2, (11 + seed % 2, 1))
+        yield rows.astype(np.float32)
+
+
+def byzfl(module):
+    # The package's own __init__ imports torchvision, which its aggregators do not need.
+    sys.modules.setdefault(
+        "byzfl", importlib.util.module_from_spec(importlib.util.find_spec("byzfl"))
+    )
+    return importlib.import_module(f"byzfl.{module}")
+
+
+def same(ours, theirs):
+    assert_allclose(ours, np.ravel(theirs), rtol=1e-4, atol=1e-5)
+
+
+@unittest.skipUnless(importlib.util.find_spec("flwr"), "Flower is not installed")
+class Flower(unittest.TestCase):
+    def test_aggregators(self):
+        from flwr.server.strategy import aggregate as flower
+
+        two = {"assumed_attackers": 2}
+        for rows in updates():
+            results, samples = [([row], 1) for row in rows], np.arange(1, len(rows) + 1)
+            weighted = aggregate("mean", rows, {"weighted": True}, samples=samples)[0]
+            same(weighted, flower.aggregate([([row], n) for row, n in zip(rows, samples)]))
+            same(aggregate("median", rows)[0], flower.aggregate_median(results))
+            same(
+                aggregate("trimmed_mean", rows, two)[0], flower.aggregate_trimmed_avg(results, 0.2)
+            )
+            same(aggregate("krum", rows, two)[0], flower.aggregate_krum(results, 2, 0))
+            same(
+                aggregate("multi_krum", rows, {**two, "keep": 5})[0],
+                flower.aggregate_krum(results, 2, 5),
+            )
+            # Bulyan's last pick is a tie, which Flower gives to the first: so list the best first.
+            ranked = [results[i] for i in np.argsort(aggregate("krum", rows, two)[2]["score"])]
+            theirs = flower.aggregate_bulyan(ranked, 2, flower.aggregate_krum, to_keep=0)
+            same(aggregate("bulyan", rows, two)[0], theirs)
+
+
+@unittest.skipUnless(importlib.util.find_spec("byzfl"), "ByzFL is not installed")
+class ByzFL(unittest.TestCase):
+    def test_aggregators(self):
+        peer = byzfl("aggregators")
+        centered, state = peer.CenteredClipping(L=3, tau=5.0), {}
+        for rows in updates():
+            same(aggregate("median", rows)[0], peer.Median()(rows))
+            same(aggregate("trimmed_mean", rows, {"assumed_attackers": 3})[0], peer.TrMean(3)(rows))
+            # ByzFL's Krum counts n - f - 1 neighbours, one more than the paper's.
+            same(aggregate("krum", rows, {"assumed_attackers": 2})[0], peer.Krum(3)(rows))
+            ours = aggregate("multi_krum", rows, {"assumed_attackers": 2, "keep": len(rows) - 3})
+            same(ours[0], peer.MultiKrum(3)(rows))
+            converged = aggregate("rfa", rows, {"steps": 200, "tolerance": 0})[0]
+            same(converged, peer.GeometricMedian(nu=1e-5, T=200)(rows))
+            same(
+                aggregate("norm_clip", rows, {"bound": 7})[0],
+                peer.Clipping(7.0)(rows.copy()).mean(0),
+            )
+            step, _, state = aggregate("centered_clip", rows, {"radius": 5, "iterations": 3}, state)
+            same(step, centered(rows))
+
+    def test_attacks(self):
+        peer = byzfl("attacks")
+        for rows in updates():
+            same(ALIE(z=1.5).forge(rows[:1], rows, 12), peer.ALittleIsEnough(-1.5)(rows))
+            same(IPM(epsilon=2).forge(rows[:1], rows, 12), peer.InnerProductManipulation(2.0)(rows))
+            same(SignFlip().forge(rows, rows, 12).mean(0), peer.SignFlipping()(rows))

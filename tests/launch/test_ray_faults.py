@@ -1,0 +1,61 @@
+"""Clusters that cannot run a sweep, and results too large to send at once, on a mock of Ray."""
+
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+from fedcaffe.launch.sweeps import cluster
+from tests.support import Case
+
+SWEEP = ["sweep", "s.yaml", "--out", "out", "--ray"]
+
+
+class MockedRay(Case):
+    def setUp(self):
+        super().setUp()
+        self.project()
+        self.write("s.yaml", "solver: .\nset: {save_updates: true}")
+        self.node = {"Alive": True, "Resources": {"CPU": 1, "memory": 2**32}}
+        self.ray, self.results = mock.Mock(), []
+        self.ray.cluster_resources.return_value = self.node["Resources"]
+        self.ray.nodes.return_value = [self.node]
+        self.ray.put = lambda value: value
+        self.ray.remote.return_value = lambda work: SimpleNamespace(remote=self.runner(work))
+        self.ray.wait = lambda running, timeout: (running[:1], running[1:])
+        self.ray.get = self.results.__getitem__
+        self.enter(mock.patch.object(cluster, "import_module", return_value=self.ray))
+        # A real task has a process of its own, and this one would leave its handler here.
+        self.enter(mock.patch("logging.Logger.addHandler"))
+
+    def runner(self, work):
+        def run(*arguments):
+            self.results.append(work(*arguments))
+            return len(self.results) - 1
+
+        return run
+
+    def test_another_version_or_a_missing_client_is_named(self):
+        self.ray.init.side_effect = RuntimeError("Version mismatch: The cluster has Ray 2.9")
+        self.assert_refused([*SWEEP, "head"], "install the cluster's versions", "Ray 2.9")
+        with mock.patch.object(cluster, "find_spec", return_value=None):
+            self.assert_refused([*SWEEP, "ray://head"], "ray[client]")
+
+    def test_a_run_that_fits_no_node_is_refused(self):
+        self.node["Resources"]["memory"] = 2**20
+        self.assert_refused([*SWEEP, "head"], "no node has a CPU and the 0.6 GiB")
+        self.assertFalse(Path("out").exists())
+
+    def test_it_stops_waiting_when_the_last_node_that_fits_has_left(self):
+        self.ray.wait = lambda running, timeout: (self.node.update(Alive=False) or [], running)
+        with mock.patch.object(cluster, "PATIENCE_SECONDS", 0.01):
+            status, _, errors = self.command(*SWEEP, "head")
+        self.assertEqual(status, 1)
+        self.assertIn("no node has", errors)
+
+    def test_tasks_ask_for_memory_and_large_results_come_a_few_rounds_at_a_time(self):
+        with mock.patch.object(cluster, "SLICE_BYTES", 1):
+            self.succeed(*SWEEP, "head")
+        self.assertGreater(self.ray.remote.call_args.kwargs["memory"], 2**29)
+        saved = [[name for name in files if "updates/" in name] for (files,), _ in self.results]
+        self.assertEqual(saved, [[], *([f"updates/round_{round}.npz"] for round in (2, 3, 4))])
+        self.assert_same_run("out/runs/seed-1", self.train())

@@ -1,0 +1,172 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import unittest
+from importlib.util import find_spec
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from fedcaffe import Run
+from fedcaffe.config import presets
+from fedcaffe.engines.engine import Engine
+from fedcaffe.launch.sweeps.grid import read_sweep
+from fedcaffe.runs.files import read_table
+from fedcaffe.simulation.study import prepare
+from tests.runs.test_run_folder import contents
+from tests.simulation.test_plugins import SETTINGS, write_plugins
+from tests.support import ROOT, Case, write_project
+
+FRAGILE = """
+import os, numpy as np, fedcaffe
+
+class Fragile(fedcaffe.Defence):
+    def aggregate(self, updates, context, state):
+        if os.path.exists("broken"):
+            os._exit(3)
+        return updates.mean(0), np.ones(len(updates)), state
+"""
+
+
+class Sweeps(Case):
+    def setUp(self):
+        super().setUp()
+        self.project()
+
+    def test_shared_warmups_train_once_and_equal_runs_alone(self):
+        triggers = {
+            "=1+1 <b>$x_": {},
+            "patch": {"layers.poison.trigger": "patch", "evaluation.every": 2},
+        }
+        grid = {"trigger": triggers, "defence.name": ["mean", "rfa"]}
+        self.write(
+            "s.yaml", json.dumps({"solver": "solver.prototxt", "seeds": [1, 2], "grid": grid})
+        )
+        out = self.succeed("sweep", "s.yaml", "--set", "warmup.rounds=2", "--out", "out")
+        self.assertIn("Starting 2 shared warm-ups", out)
+        cells = read_sweep("s.yaml").cells()
+        for cell in cells:
+            self.assert_same_run(
+                "out" / cell.folder, self.train({**cell.settings, "warmup.rounds": 2})
+            )
+        # Runs that shared a round carry the very same measurement of its defence's time.
+        timings = {str(Run("out" / cell.folder).table("defence")[:2]) for cell in cells[:4]}
+        self.assertEqual(len(timings), 1)
+
+        rows = read_table(Path("out/results.csv"))
+        self.assertEqual(
+            (len(rows), list(rows[0])[:4]), (32, ["trigger", "defence.name", "seed", "round"])
+        )
+        self.assertEqual(rows[0]["trigger"], "'=1+1 <b>$x_")
+        self.assertIn(
+            r"=1+1 \textless{}b\textgreater{}\$x\_ & mean & 2 & ", Path("out/table.tex").read_text()
+        )
+        page = Path("out/report.html").read_text()
+        self.assertIn("=1+1 &lt;b&gt;$x_", page)
+        self.assertNotIn("<b>", page)
+        self.assertTrue(Path("out/figures/heat-map.pdf").is_file())
+
+    @pytest.mark.once
+    def test_it_survives_a_runs_death_and_resumes(self):
+        self.write("fragile.py", FRAGILE)
+        self.write("s.yaml", "solver: .\ngrid: {defence.name: ['fragile:Fragile', median]}")
+        self.write("broken", "")
+        sweep = ["sweep", "s.yaml", "--out", "out", "--workers", 1]
+        status, _, errors = self.command(*sweep)
+        self.assertEqual(status, 1)
+        self.assertIn("1 of 2 runs failed", errors)
+        self.assertIn("exit status 3", Path("out/report.html").read_text())
+        self.assert_refused(sweep, "add --resume")
+        Path("broken").unlink()
+        self.assertIn("Starting 1 run\n", self.succeed(*sweep, "--resume"))
+        self.assertEqual(len(read_table(Path("out/summary.csv"))), 2)
+
+    def test_progress_comes_first_and_like_messages_once(self):
+        self.write("failing.py", FRAGILE.replace('os.path.exists("broken")', "1 / 0"))
+        settings = {"solver.gamma": 0.5, "defence.name": "failing:Fragile", "warmup.rounds": 0}
+        self.write("s.yaml", json.dumps({"solver": ".", "seeds": [1, 2, 3], "set": settings}))
+        status, out, errors = self.command("sweep", "s.yaml", "--workers", 1)
+        self.assertEqual((status, out.splitlines()[0]), (1, "Checking 3 runs"))
+        self.assertEqual((errors.count("gamma"), errors.count("Fragile.aggregate")), (1, 1))
+        self.assertEqual(out.count("failed as above"), 2)
+
+    def test_a_refused_resume_changes_no_run(self):
+        self.write("s.yaml", "solver: .\nseeds: [1, 2]\nset: {rounds: 1}")
+        self.succeed("sweep", "s.yaml", "--out", "out", "--workers", 1)
+        os.truncate("out/runs/seed-2/metrics.csv", 0)
+        before = contents("out")
+        resume = ["sweep", "s.yaml", "--out", "out", "--resume", "--set", "rounds=2"]
+        self.assert_refused(resume, "seed-2/metrics.csv: has lost rows")
+        self.assertEqual(contents("out"), before)
+
+    def test_options_wait_for_the_name_that_the_grid_gives(self):
+        self.write(
+            "s.yaml",
+            "solver: .\nset: {cohort: 9, defence.assumed_attackers: 3}\ngrid: {defence.name: [krum, dnc]}",
+        )
+        grid = read_sweep("s.yaml")
+        defences = [grid.definition(cell, None).experiment.defence for cell in grid.cells()]
+        self.assertEqual(
+            [(each.name, each.assumed_attackers) for each in defences], [("krum", 3), ("dnc", 3)]
+        )
+
+    def test_a_bad_cell_stops_it_before_anything_runs(self):
+        self.write("s.yaml", "solver: .\ngrid: {cohort: [4, 99]}")
+        self.assert_refused(["sweep", "s.yaml"], "s.yaml (99, seed 1)", "cohort is 99")
+        self.assert_refused(["sweep", "s.yaml", "--set", "cohort=3"], "varies it")
+        self.assertFalse(Path("runs").exists())
+
+    @pytest.mark.once
+    def test_every_cell_of_every_shipped_sweep_passes_the_checks(self):
+        for name in presets.sweep_names():
+            grid = read_sweep(name, seeds=[1], settings={"layers.data.dataset": "mnist_sample"})
+            for cell in grid.cells():
+                self.assertTrue(prepare(grid.definition(cell, None), Engine()).plan.sizes.any())
+
+
+# A network, process and mount namespace of the test's own. All in it ends with the script.
+ISOLATED = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+ISOLATED += [] if getattr(os, "geteuid", int)() == 0 else ["--map-root-user"]
+
+
+def can_isolate():
+    tools = shutil.which("unshare") and shutil.which("ip")
+    return tools and subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
+
+
+@unittest.skipUnless(find_spec("ray") and can_isolate(), "needs Ray, and namespaces to keep it in")
+class OnRay(Case):
+    def test_two_nodes_without_a_shared_disk_lose_one_and_match_a_local_run(self):
+        write_project(Path("work"))
+        write_plugins("work")
+        slow = "\nclass Slow(Damped):\n    def aggregate(self, *given):\n"
+        slow += "        __import__('time').sleep(0.1)\n        return super().aggregate(*given)\n"
+        self.write("work/mine.py", Path("work/mine.py").read_text() + slow)
+        settings = {**SETTINGS, "attack": {}, "defence.name": "mine:Slow", "rounds": 14}
+        self.write(
+            "work/s.yaml",
+            json.dumps({"solver": ".", "set": settings, "grid": {"server_rate": [1, 2]}}),
+        )
+        environment = {
+            **os.environ,
+            "PYTHONPATH": str(ROOT),
+            "RAY_TMPDIR": str(self.folder),
+            # Notice a dead node in seconds, and not in the usual half minute.
+            "RAY_health_check_initial_delay_ms": "0",
+            "RAY_health_check_period_ms": "500",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }
+        command = [*ISOLATED, sys.executable, "-m", "tests.launch.two_nodes"]
+        result = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=600
+        )
+        self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
+        self.assertIn("killed a node in the middle of a run", result.stdout)
+        with mock.patch("time.sleep"):
+            for rate in (1, 2):
+                local = self.train({**settings, "server_rate": rate}, "work")
+                self.assert_same_run(f"work/out/runs/{rate}/seed-1", local)

@@ -1,0 +1,59 @@
+import numpy as np
+
+from fedcaffe import Context
+from fedcaffe.methods.defences import DEFENCES
+from fedcaffe.nets.weights import Entry, LayerBlobs, Layout
+from fedcaffe.simulation.server import decide
+
+
+def layout_of(size, classes=1, statistics=0):
+    """One weight matrix, then optionally a BatchNorm's variances."""
+    parameters = size - statistics
+    entries = {
+        "fc/0": Entry(
+            "fc", "parameter", (classes, parameters // classes), slice(0, parameters), 1, 1
+        )
+    }
+    if statistics:
+        entries["bn/1"] = Entry("bn", "variance", (statistics,), slice(parameters, size), 0, 0)
+    return Layout(entries, {"fc": LayerBlobs("InnerProduct", ("fc/0",), None)}, parameters, size)
+
+
+def context_for(updates, classes=1, statistics=0, root=None, **fields):
+    """The server's view of a linear model."""
+    count, size = updates.shape
+    layout = layout_of(size, classes, statistics)
+    matrix = layout.entries["fc/0"]
+    defaults = {
+        "round": 1,
+        "ids": np.arange(count),
+        "samples": np.ones(count),
+        "layout": layout,
+        "weights": np.zeros(size, np.float32),
+        "compared": slice(layout.parameters),
+        "random": np.random.RandomState(0),
+        "server_rate": 1,
+        "base_lr": 1,
+        "weight_decay": 0,
+        "image_shape": matrix.shape[1:],
+        "train_on_root": lambda: np.array(np.ones(size) if root is None else root, np.float32),
+        "logits": lambda weights, images: images @ matrix.of(weights).T,
+        "gradients": -updates,
+    }
+    return Context(**{**defaults, **fields})
+
+
+def as_matrix(rows):
+    return np.array(rows, np.float32).reshape(len(rows), -1)
+
+
+def aggregate(name, rows, options=None, state=None, **context):
+    updates = as_matrix(rows)
+    defence = DEFENCES[name](name=name, **options or {})
+    return defence.aggregate(updates, context_for(updates, **context), state or {})
+
+
+def serve(name, rows, options=None, clip=None, noise=0, **context):
+    updates = as_matrix(rows)
+    defence = DEFENCES[name](name=name, **options or {})
+    return decide(updates, context_for(updates, **context), defence, {}, clip, noise)

@@ -1,0 +1,173 @@
+import unittest
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from fedcaffe.methods.defences import DEFENCES
+from fedcaffe.methods.matrix import gram, sort_columns
+from tests.methods.defences.support import aggregate, serve
+from tests.support import NORMED_BODY, Case, final_weights
+
+seeds = st.integers(0, 2**32 - 1)
+QUIET = {"weak_dp": {"sigma": 0}, "flame": {"noise": 0}}
+# The mean has no bound, RFA's needs more steps than its default, and these two only reweigh.
+BOUNDED = sorted(set(DEFENCES) - {"mean", "rfa", "foolsgold", "robust_lr"})
+
+
+def honest(seed, count=9, size=12):
+    return (np.random.RandomState(seed).normal(0.1, 0.1, (count, size))).astype(np.float32)
+
+
+def served(name, rows, **context):
+    return serve(name, rows, QUIET.get(name), classes=4, **context)
+
+
+class EveryDefence(unittest.TestCase):
+    @settings(max_examples=15)
+    @given(seeds)
+    def test_the_order_of_participants_does_not_matter(self, seed):
+        rows, order = honest(seed), np.random.RandomState(seed).permutation(9)
+        for name in DEFENCES:
+            one = served(name, rows, samples=np.arange(1, 10))
+            other = served(name, rows[order], samples=order + 1, ids=order)
+            assert_allclose(other.weights, one.weights, atol=1e-6, err_msg=name)
+            assert_allclose(
+                other.participant_weights, one.participant_weights[order], atol=1e-6, err_msg=name
+            )
+
+    @settings(max_examples=10)
+    @given(seeds)
+    def test_identical_updates_give_that_update(self, seed):
+        row = honest(seed)[0]
+        for name in DEFENCES:
+            expected = 0 * row if name == "foolsgold" else row  # To FoolsGold, they are all sybils.
+            assert_allclose(
+                served(name, [row] * 9, root=row).weights, expected, atol=1e-6, err_msg=name
+            )
+
+    def test_zero_updates_give_no_step(self):
+        for name in DEFENCES:
+            decision = served(name, np.zeros((9, 12)))
+            self.assertFalse(decision.weights.any(), name)
+            self.assertTrue(np.isfinite(decision.participant_weights).all(), name)
+
+    @settings(max_examples=10)
+    @given(seeds, st.sampled_from([np.nan, np.inf]))
+    def test_a_diverged_update_is_as_if_never_sent(self, seed, value):
+        rows = honest(seed)
+        rows[-1, 3] = value
+        for name in DEFENCES:
+            decision = served(name, rows)
+            assert_allclose(
+                decision.weights, served(name, rows[:-1]).weights, atol=1e-6, err_msg=name
+            )
+            self.assertEqual(decision.participant_weights[-1], 0)
+
+    @settings(max_examples=10)
+    @given(seeds, st.sampled_from([1e4, 1e30]))
+    def test_one_huge_update(self, seed, size):
+        rows = honest(seed)
+        rows[0] *= size
+        for name in DEFENCES:
+            step = served(name, rows, root=rows[1]).weights
+            self.assertTrue(np.isfinite(step).all(), name)
+            if name in BOUNDED:
+                self.assertLess(np.linalg.norm(step), 1.5, name)
+
+
+class PapersBounds(unittest.TestCase):
+    def attacked(self, seed, size, count=11, attackers=2):
+        rows = honest(seed, count)
+        rows[:attackers] = np.random.RandomState(seed ^ 1).normal(0, size, (attackers, 12))
+        return rows, rows[attackers:]
+
+    @given(seeds, st.floats(0.01, 1e6))
+    def test_coordinates_stay_within_the_honest_range(self, seed, size):
+        rows, good = self.attacked(seed, size)
+        for name in ("median", "trimmed_mean"):
+            step = aggregate(name, rows, {} if name == "median" else {"assumed_attackers": 2})[0]
+            self.assertTrue(((good.min(0) <= step) & (step <= good.max(0))).all())
+        # Bulyan's values are no further from an honest-bracketed median than honest ones are.
+        step = aggregate("bulyan", rows, {"assumed_attackers": 2})[0]
+        self.assertTrue((np.abs(step - np.median(good, axis=0)) <= 2 * np.ptp(good, axis=0)).all())
+
+    @given(seeds, st.floats(0.01, 1e6))
+    def test_krums_choice_is_within_the_honest_diameter_of_an_honest_update(self, seed, size):
+        rows, good = self.attacked(seed, size)
+        step = aggregate("krum", rows, {"assumed_attackers": 2})[0]
+        diameter = np.linalg.norm(good[:, None] - good, axis=2).max()
+        self.assertLessEqual(np.linalg.norm(good - step, axis=1).min(), diameter * (7 / 6) ** 0.5)
+
+    @given(seeds, st.floats(0.01, 1e3))
+    def test_the_geometric_median_moves_by_at_most_2r_1_minus_rho_over_1_minus_2rho(
+        self, seed, size
+    ):
+        rows, good = self.attacked(seed, size, attackers=4)
+        step = aggregate("rfa", rows, {"steps": 500, "tolerance": 0})[0]
+        radius = np.linalg.norm(good - good.mean(0), axis=1).max()
+        self.assertLessEqual(np.linalg.norm(step - good.mean(0)), 2 * radius * 7 / 3)
+
+    @given(seeds, st.floats(0.01, 1e6))
+    def test_clipping_defences_bound_the_step(self, seed, size):
+        rows, good = self.attacked(seed, size)
+        median = np.median(np.linalg.norm(rows, axis=1))
+        bounds = {
+            "norm_clip": 3,
+            "centered_clip": 1,
+            "fltrust": 12**0.5,
+            "flame": median,
+            "deepsight": median,
+        }
+        for name, bound in bounds.items():
+            self.assertLessEqual(
+                np.linalg.norm(served(name, rows).weights), bound * (1 + 1e-6), name
+            )
+
+    @given(seeds, st.floats(0.01, 1e6))
+    def test_too_few_votes_cannot_move_a_parameter_their_way(self, seed, size):
+        rows = np.zeros((9, 12))
+        rows[:3] = np.abs(honest(seed, 3)) * size
+        self.assertTrue((aggregate("robust_lr", rows)[0] <= 0).all())
+
+
+class Matrix(unittest.TestCase):
+    def test_columns_sort_at_every_cohort_size(self):
+        for count in range(1, 40):
+            block = np.random.RandomState(count).randint(0, 9, (count, 300)).astype(np.float32)
+            np.testing.assert_array_equal(sort_columns(block), np.sort(block, axis=0))
+
+    def test_the_gram_matrix_spans_blocks(self):
+        rows = honest(0, 3, 100_000).astype(np.float64)
+        assert_allclose(gram(rows), rows @ rows.T)
+
+
+class InARun(Case):
+    def test_each_runs_on_its_defaults_on_a_net_with_batch_norm(self):
+        self.project(body=NORMED_BODY)
+        for name in DEFENCES:
+            with self.subTest(name):
+                run = self.train({"defence.name": name, "cohort": 7, "attack.epochs": 1}, rounds=2)
+                self.assertTrue(np.isfinite(final_weights(run)).all())
+                self.assertTrue((final_weights(run)[-4:] >= 0).all())
+                self.assertGreater(sum(row["weight"] for row in run.participants[7:]), 0)
+
+    def test_memory_survives_a_resume(self):
+        self.project(body=NORMED_BODY)
+        for name in ("foolsgold", "centered_clip"):
+            chosen = {"defence.name": name, "noise": 0.001}
+            self.train(chosen, rounds=3, out=name)
+            resumed = self.train(chosen, rounds=6, out=name, resume=True)
+            self.assert_same_run(resumed, self.train(chosen, rounds=6))
+
+    def test_nobody_holds_the_root_set_and_no_defence_changes_a_draw(self):
+        self.project()
+        source = self.study()[0].source
+        everything = np.concatenate([source.root_set, *source.shares])
+        self.assertEqual((len(source.root_set), sorted(everything)), (16, list(range(256))))
+        drawn = [
+            [(row["round"], row["participant"], row["samples"]) for row in run.participants]
+            for run in (self.train({"defence.name": name}) for name in ("mean", "fltrust"))
+        ]
+        self.assertEqual(*drawn)
