@@ -75,7 +75,7 @@ def gpu_contenders() -> dict[str, dict[str, Any]]:
 
 def compare(workload: str, data: str | None, contenders: dict[str, Any], device: str) -> None:
     trained, evaluated, operations = work.size_of_a_round(
-        work.study_of(workload, data, Engine("torch"))
+        work.simulation_of(workload, data, Engine("torch"))
     )
     rate, rows = multiply_rate(device), []
     for name, arguments in contenders.items():

@@ -16,8 +16,8 @@ from fedcaffe.engines.engine import Engine
 from fedcaffe.launch.driver import advance
 from fedcaffe.runs.writer import open_run
 from fedcaffe.simulation.evaluation import evaluate
-from fedcaffe.simulation.round import State, run_round
-from fedcaffe.simulation.study import Study
+from fedcaffe.simulation.round import ServerState, run_round
+from fedcaffe.simulation.setup import Simulation
 
 
 def rounds(
@@ -30,21 +30,25 @@ def rounds(
 ) -> list[tuple[float, float]]:
     """Seconds of training and of evaluation in each round."""
     with Engine(engine, [0] * gpu, workers) as chosen, threadpool_limits(1):
-        study = work.study_of(workload, data, chosen, **settings)
-        chosen.open(study.model)
-        state, times = State.first(study), []
+        simulation = work.simulation_of(workload, data, chosen, **settings)
+        chosen.open(simulation.workload)
+        state, times = ServerState.first(simulation), []
         for round in work.rounds(gpu):
-            outcome = run_round(study, chosen, replace(state, round=round - 1))
+            outcome = run_round(simulation, chosen, replace(state, round=round - 1))
             state, started = outcome.state, time.perf_counter()
-            evaluate(study, chosen, state.weights)
+            evaluate(simulation, chosen, state.weights)
             times.append((outcome.seconds, time.perf_counter() - started))
     return work.timed(times)
 
 
-def _whole_rounds(study: Study, engine: Engine, count: int, ready: Callable[[], Any]) -> float:
+def _whole_rounds(
+    simulation: Simulation, engine: Engine, count: int, ready: Callable[[], Any]
+) -> float:
     """Seconds for each of `count` rounds after the first, rows and checkpoint included."""
-    engine.open(study.model)
-    with tempfile.TemporaryDirectory() as folder, open_run(study, Path(folder), False) as writer:
+    engine.open(simulation.workload)
+    with tempfile.TemporaryDirectory() as folder, open_run(
+        simulation, Path(folder), False
+    ) as writer:
         advance([writer], engine, until=1)
         ready()
         started = time.perf_counter()
@@ -68,9 +72,9 @@ def overhead(data: str | None) -> tuple[float, float]:
     caffe.Net.forward = timed(caffe.Net.forward)
     caffe._caffe.Solver.step = timed(caffe._caffe.Solver.step)
     with Engine("caffe", [], 1) as engine:
-        return _whole_rounds(work.study_of("mnist", data, engine), engine, 2, spent.clear), sum(
-            spent
-        ) / 2
+        return _whole_rounds(
+            work.simulation_of("mnist", data, engine), engine, 2, spent.clear
+        ), sum(spent) / 2
 
 
 def population(data: str | None, participants: int) -> float:
@@ -83,5 +87,5 @@ def population(data: str | None, participants: int) -> float:
     settings = {"layers.data": shares, "evaluation.images": 200}
     with Engine("torch", [], 1) as engine:
         return _whole_rounds(
-            work.study_of("mnist", data, engine, **settings), engine, 40, time.time
+            work.simulation_of("mnist", data, engine, **settings), engine, 40, time.time
         )

@@ -20,19 +20,21 @@ from fedcaffe.engines.engine import Engine
 
 class _Setting:
     def __init__(self, workload: str, data: str | None, device: str, channels_last: bool) -> None:
-        self.study = study = work.study_of(workload, data, Engine("torch"))
+        self.simulation = simulation = work.simulation_of(workload, data, Engine("torch"))
         self.device = device
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         net: Any = MnistNet() if workload == "mnist" else resnet18(tiny=False)
         self.net: nn.Module = net.to(device, memory_format=self.layout)
-        rule = study.model.rule
+        rule = simulation.workload.rule
         self.sgd: dict[str, Any] = {"momentum": rule.momentum, "weight_decay": rule.weight_decay}
-        self.tests = [self._tensors(*pair) for pair in work.test_sets(study)]
-        self.test_batch = study.model.test.data.batch_size * (20 if device == "cuda" else 1)
+        self.tests = [self._tensors(*pair) for pair in work.test_sets(simulation)]
+        self.test_batch = simulation.workload.test.data.batch_size * (20 if device == "cuda" else 1)
         self.shares = {}
-        for id in {id for round in work.ROUNDS for id in work.cohort(study, round)}:
-            share = study.source.shares[id]
-            self.shares[id] = self._tensors(study.source.pixels(share), study.source.labels[share])
+        for id in {id for round in work.ROUNDS for id in work.cohort(simulation, round)}:
+            share = simulation.source.shares[id]
+            self.shares[id] = self._tensors(
+                simulation.source.pixels(share), simulation.source.labels[share]
+            )
 
     def _tensors(self, images: np.ndarray, labels: np.ndarray) -> tuple[Tensor, Tensor]:
         laid_out = torch.from_numpy(images).to(self.device, memory_format=self.layout)
@@ -56,16 +58,18 @@ def plain_loop(
     backends.cuda.matmul.fp32_precision = backends.cudnn.conv.fp32_precision = rounding
     autocast = partial(torch.autocast, "cuda", torch.bfloat16, enabled=precision == "bfloat16")
     setting = _Setting(workload, data, "cuda" if gpu else "cpu", channels_last)
-    study, net, times = setting.study, setting.net, []
+    simulation, net, times = setting.simulation, setting.net, []
     for round in work.rounds(gpu):
-        started, ids = setting.now(), work.cohort(study, round)
+        started, ids = setting.now(), work.cohort(simulation, round)
         start = {key: value.clone() for key, value in net.state_dict().items()}
         mean = {key: torch.zeros_like(value, dtype=torch.float32) for key, value in start.items()}
         net.train()
         for images, labels in map(setting.shares.__getitem__, ids):
             net.load_state_dict(start)
-            optimizer = torch.optim.SGD(net.parameters(), study.model.rule.base_lr, **setting.sgd)
-            for _ in range(study.experiment.local_epochs):
+            optimizer = torch.optim.SGD(
+                net.parameters(), simulation.workload.rule.base_lr, **setting.sgd
+            )
+            for _ in range(simulation.experiment.local_epochs):
                 for rows in torch.randperm(len(labels), device=setting.device).split(64):
                     optimizer.zero_grad()
                     with autocast():
@@ -97,7 +101,7 @@ def pfl(workload: str, data: str | None, channels_last: bool = False) -> list[tu
     from pfl.model.pytorch import PyTorchModel
 
     setting = _Setting(workload, data, "cpu", channels_last)
-    study, times, marks = setting.study, [], [time.perf_counter()]
+    simulation, times, marks = setting.simulation, [], [time.perf_counter()]
     net: Any = setting.net
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
@@ -132,15 +136,17 @@ def pfl(workload: str, data: str | None, channels_last: bool = False) -> list[tu
             marks.append(time.perf_counter())
             return False, Metrics()
 
-    order = itertools.cycle([id for round in work.ROUNDS for id in work.cohort(study, round)])
+    order = itertools.cycle([id for round in work.ROUNDS for id in work.cohort(simulation, round)])
     users = FederatedDataset(
         lambda id: Dataset(setting.shares[id], user_id=id), lambda: next(order)
     )
     FederatedAveraging().run(
-        NNAlgorithmParams(len(work.ROUNDS), 10**6, study.experiment.cohort, None),
+        NNAlgorithmParams(len(work.ROUNDS), 10**6, simulation.experiment.cohort, None),
         SimulatedBackend(users, None),
         model,
-        NNTrainHyperParams(64, study.experiment.local_epochs, study.model.rule.base_lr),
+        NNTrainHyperParams(
+            64, simulation.experiment.local_epochs, simulation.workload.rule.base_lr
+        ),
         NNEvalHyperParams(setting.test_batch),
         [Evaluate()],
         send_metrics_to_platform=False,

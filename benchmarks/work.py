@@ -7,11 +7,11 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from fedcaffe.config.files import load_definition
+from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
-from fedcaffe.nets.model import Side
+from fedcaffe.nets.workload import Side
 from fedcaffe.simulation.evaluation import measured_images, measured_parts
-from fedcaffe.simulation.study import Study, prepare
+from fedcaffe.simulation.setup import Simulation, prepare
 from layers.poison import Poisoner
 
 # A full CIFAR round takes minutes on two cores, so the CPU's is a slice of one.
@@ -39,23 +39,23 @@ def timed(times: list[tuple[float, float]]) -> list[tuple[float, float]]:
     return times[1 - len(ROUNDS) :]
 
 
-def study_of(workload: str, data: str | None, engine: Engine, **settings: Any) -> Study:
+def simulation_of(workload: str, data: str | None, engine: Engine, **settings: Any) -> Simulation:
     preset, own = WORKLOADS[workload]
-    return prepare(load_definition(preset, "clean", {**own, **settings}, data), engine)
+    return prepare(read_project(preset, "clean", {**own, **settings}, data), engine)
 
 
-def cohort(study: Study, round: int) -> list[int]:
-    return study.plan.cohort(study.plan.span(round))
+def cohort(simulation: Simulation, round: int) -> list[int]:
+    return simulation.roster.cohort(simulation.roster.span(round))
 
 
-def test_sets(study: Study) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def test_sets(simulation: Simulation) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The clean test images, then those of the trigger and of each part, with their labels."""
-    poison, indices = study.model.poison, measured_images(study)
+    poison, indices = simulation.workload.poison, measured_images(simulation)
     assert poison is not None
-    images, labels = study.test_source.pixels(indices), study.test_source.labels[indices]
+    images, labels = simulation.test_source.pixels(indices), simulation.test_source.labels[indices]
     yield images, labels
     others = images[labels != poison.target]
-    for part in measured_parts(study):
+    for part in measured_parts(simulation):
         yield Poisoner(poison, False).draw(others, part), np.full(len(others), poison.target)
 
 
@@ -68,9 +68,15 @@ def _forward_operations(side: Side) -> float:
     return total
 
 
-def size_of_a_round(study: Study) -> tuple[float, int, float]:
+def size_of_a_round(simulation: Simulation) -> tuple[float, int, float]:
     """Images trained on, images evaluated, and the operations that this takes done plainly."""
-    held = np.mean([study.plan.sizes[cohort(study, round)].sum() for round in ROUNDS[1:]])
-    trained = float(held * study.experiment.local_epochs)
-    evaluated = sum(len(labels) for _, labels in test_sets(study))
-    return trained, evaluated, (3 * trained + evaluated) * _forward_operations(study.model.train)
+    held = np.mean(
+        [simulation.roster.sizes[cohort(simulation, round)].sum() for round in ROUNDS[1:]]
+    )
+    trained = float(held * simulation.experiment.local_epochs)
+    evaluated = sum(len(labels) for _, labels in test_sets(simulation))
+    return (
+        trained,
+        evaluated,
+        (3 * trained + evaluated) * _forward_operations(simulation.workload.train),
+    )

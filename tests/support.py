@@ -15,10 +15,10 @@ import numpy as np
 
 import fedcaffe
 from fedcaffe import cli
-from fedcaffe.config.files import load_definition
+from fedcaffe.config.project import read_project
 from fedcaffe.engines.availability import choose_engine, real_caffe
 from fedcaffe.engines.engine import Engine
-from fedcaffe.simulation.study import prepare
+from fedcaffe.simulation.setup import prepare
 
 ROOT = Path(__file__).resolve().parent.parent
 ENGINE = choose_engine("auto")
@@ -153,12 +153,12 @@ class Case(unittest.TestCase):
         flags = {"workers": 1, "gpu": "none", **flags}
         return fedcaffe.train(solver, settings=settings, **flags)
 
-    def study(self, settings=None, solver="solver.prototxt", **options):
+    def simulation(self, settings=None, solver="solver.prototxt", **options):
         """A checked study with its open engine."""
         engine = self.enter(Engine(**{"workers": 1, "gpus": [], **options}))
-        study = prepare(load_definition(solver, settings=settings), engine)
-        engine.open(study.model)
-        return study, engine
+        simulation = prepare(read_project(solver, settings=settings), engine)
+        engine.open(simulation.workload)
+        return simulation, engine
 
     def command(self, *arguments):
         """(exit status, stdout, stderr) of the fedcaffe command, run in this process."""

@@ -10,9 +10,9 @@ from tabulate import tabulate
 
 from fedcaffe.config import presets
 from fedcaffe.config.dba.checkpoints import to_state_dict
-from fedcaffe.config.files import load_definition
 from fedcaffe.config.formats import INFO
 from fedcaffe.config.overrides import parse_assignments
+from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine, parse_gpus
 from fedcaffe.engines.torch_files import save_arrays
 from fedcaffe.launch import driver
@@ -23,8 +23,8 @@ from fedcaffe.nets.spec import require
 from fedcaffe.runs import overview
 from fedcaffe.runs.files import csv_bytes, default_folder, is_vacant, write_atomically
 from fedcaffe.runs.reader import FINAL, Run
-from fedcaffe.runs.resolved import stored_definition
-from fedcaffe.simulation.study import Study, prepare
+from fedcaffe.runs.resolved import stored_project
+from fedcaffe.simulation.setup import Simulation, prepare
 from layers.plugins import modules_from
 
 log = logging.getLogger("fedcaffe")
@@ -36,20 +36,20 @@ def train(options: Namespace) -> None:
     driver.train(**flags, settings=parse_assignments(options.set))
 
 
-def _study(options: Namespace) -> Study:
+def _simulation(options: Namespace) -> Simulation:
     flags = {key: getattr(options, key) for key in ("weights", "rounds", "seed")}
     settings = driver.with_shortcuts(parse_assignments(options.set), **flags)
     files = options.solver, options.params
-    definition = load_definition(*files, settings, options.data, options.train_warmup)
+    project = read_project(*files, settings, options.data, options.train_warmup)
     with Engine(options.engine, workers=getattr(options, "workers", None)) as engine:
-        return prepare(definition, engine)
+        return prepare(project, engine)
 
 
 def check(options: Namespace) -> None:
     """Check an experiment without training, and print its shapes and settings."""
-    study = _study(options)
-    print(overview.study_summary(study), "", *study.notices(), sep="\n")
-    for warning in study.warnings():
+    simulation = _simulation(options)
+    print(overview.simulation_summary(simulation), "", *simulation.notices(), sep="\n")
+    for warning in simulation.warnings():
         log.warning(warning)
     print("All checks passed.")
 
@@ -69,9 +69,9 @@ def partition(options: Namespace) -> None:
     """Print who holds which images, and draw it."""
     plot = Path(options.plot) if options.plot else None
     require(not plot or plot.suffix.lower() in (".pdf", ".png"), f"{plot}: must be .pdf or .png")
-    study = _study(options)
-    with modules_from(study.definition.folders):
-        counts = overview.class_counts(study)
+    simulation = _simulation(options)
+    with modules_from(simulation.project.folders):
+        counts = overview.class_counts(simulation)
     print(overview.partition_table(counts))
     if plot:
         from fedcaffe.runs.report import figures
@@ -124,7 +124,7 @@ def export(options: Namespace) -> None:
     require(not file.exists(), f"{file} exists, and is not overwritten")
     require(file.parent.is_dir(), f"{file.parent} is not a folder")
     with Engine(options.engine) as engine:
-        layout = prepare(stored_definition(run.path, options.data), engine).model.layout
+        layout = prepare(stored_project(run.path, options.data), engine).workload.layout
     weights = layout.from_blobs(read_blobs(run.path / FINAL), run.path / FINAL)
     save_arrays(file, to_state_dict(weights, layout))
 

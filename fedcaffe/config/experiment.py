@@ -93,7 +93,7 @@ class Evaluation(Settings):
     """Use this many test images, evenly spaced, in place of all."""
 
 
-class Experiment(Settings):
+class ExperimentSettings(Settings):
     seed: int = Field(default=1, ge=0, le=MAX_SEED)
     """Decides the partition, the initial weights, the cohorts and the batches."""
     rounds: int = Field(default=10, gt=0, le=MAX_ROUNDS)
@@ -153,7 +153,7 @@ class Experiment(Settings):
         return len(self.cohort_ids) if self.cohort_ids else self.cohort
 
     @model_validator(mode="after")
-    def _check(self) -> Experiment:
+    def _check(self) -> ExperimentSettings:
         if self.cohort_ids is not None:
             if self.cohort_mode != "fixed":
                 raise ValueError("cohort_ids needs cohort_mode: fixed")

@@ -16,10 +16,10 @@ from fedcaffe.engines.worker import Worker
 from fedcaffe.errors import RunError
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.graph import Probe
-from fedcaffe.nets.model import Model
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import Spec, Unsupported, require
 from fedcaffe.nets.table import describe
+from fedcaffe.nets.workload import Workload
 
 log = logging.getLogger("fedcaffe")
 
@@ -48,7 +48,7 @@ class Engine:
         self.gpus, self.workers, self._stack = gpus, workers, stack
         self._sharers = sharers
         self._hosts: list[Any] = []
-        self._model: Model | None = None
+        self._workload: Workload | None = None
         self._prober: Any = None
         self.device = "cpu"
         self.worker_count = workers or 1
@@ -87,19 +87,23 @@ class Engine:
 
         return probe
 
-    def check(self, model: Model) -> None:
+    def check(self, workload: Workload) -> None:
         """Refuse what this engine cannot run."""
         if self.name == "torch":
-            known = model.rule.type in TORCH_SOLVERS
-            require(known, f"solver type {model.rule.type} is not implemented in the torch engine")
+            known = workload.rule.type in TORCH_SOLVERS
+            require(
+                known, f"solver type {workload.rule.type} is not implemented in the torch engine"
+            )
         else:
-            require(model.precision == "float32", f"precision {model.precision} needs PyTorch")
-            require(not model.stack, "stack: true needs PyTorch")
+            require(
+                workload.precision == "float32", f"precision {workload.precision} needs PyTorch"
+            )
+            require(not workload.stack, "stack: true needs PyTorch")
             availability.require_python_layers()
 
-    def open(self, model: Model) -> None:
+    def open(self, workload: Workload) -> None:
         """Start the workers, unless they are running, and give them the model."""
-        self._model = model
+        self._workload = workload
         if self._prober:
             self._prober.close()
             self._prober = None
@@ -110,14 +114,14 @@ class Engine:
             found = share_out(self._hosts, self._hosts, lambda _, host: host.call("start"))[0]
             self._place_workers(found)
         on_gpu = self.name == "torch" and bool(self.gpus)
-        if model.precision == "tf32" and not on_gpu:
+        if workload.precision == "tf32" and not on_gpu:
             log.warning("precision: tf32 has no effect on the CPU, which computes in float32")
-        asked = model.stack if self._stack is None else self._stack
-        is_small = model.train.activation_bytes() <= _LARGEST_STACKED_BYTES
+        asked = workload.stack if self._stack is None else self._stack
+        is_small = workload.train.activation_bytes() <= _LARGEST_STACKED_BYTES
         self._stacked = on_gpu and is_small if asked is None else asked
         self._takes_cohorts = self._stacked or on_gpu
         placed = list(zip(self._hosts, self._places))
-        share_out(self._hosts, placed, lambda _, pair: self._open(model, *pair))
+        share_out(self._hosts, placed, lambda _, pair: self._open(workload, *pair))
 
     def _place_workers(self, found: int) -> None:
         if self.gpus is None and self.name == "torch":
@@ -134,9 +138,9 @@ class Engine:
         self._places = [gpus[i % len(gpus)] if gpus else None for i in range(len(self._hosts))]
         self.device = f"gpu {','.join(map(str, gpus))}" if gpus else "cpu"
 
-    def _open(self, model: Model, host: Any, gpu: int | None) -> None:
-        host.call("use_folders", model.folders)  # First, as the model may hold a user's classes.
-        host.call("open", model, gpu, self._stacked, self._sharers * self._places.count(gpu))
+    def _open(self, workload: Workload, host: Any, gpu: int | None) -> None:
+        host.call("use_folders", workload.folders)  # First, as the model may hold a user's classes.
+        host.call("open", workload, gpu, self._stacked, self._sharers * self._places.count(gpu))
 
     @cached_property
     def versions(self) -> dict[str, str]:
@@ -173,8 +177,8 @@ class Engine:
         return Trained.joined(parts, [index for group in groups for index in group])
 
     def logits(self, weights: np.ndarray, requests: Sequence[Request]) -> list[np.ndarray]:
-        assert self._model is not None
-        side = self._model.test
+        assert self._workload is not None
+        side = self._workload.test
         shapes = [(len(request.parts), len(request.images), side.classes) for request in requests]
         results = [np.full(shape, np.nan, np.float32) for shape in shapes]
         if not np.isfinite(weights).all():  # Caffe's max pooling would hide that.

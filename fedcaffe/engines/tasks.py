@@ -16,7 +16,7 @@ from layers.poison import PoisonSettings
 RATE_DROP = 0.1
 
 
-class Schedule(NamedTuple):
+class RateSchedule(NamedTuple):
     """A rate in place of the solver's policy, falling by RATE_DROP at each of the listed steps."""
 
     rate: float
@@ -41,7 +41,7 @@ class Task:
     steps: int
     epochs: int = 1
     part: int | None = None
-    schedule: Schedule | None = None
+    schedule: RateSchedule | None = None
     hook: Hook | None = None
     gradients: bool = False
     """Whether to return the sum of the raw gradients."""

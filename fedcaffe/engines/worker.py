@@ -18,9 +18,9 @@ from fedcaffe.engines.caffe.probe import probe_layer
 from fedcaffe.engines.tasks import Backend, Request, Task, Trained
 from fedcaffe.errors import RunError
 from fedcaffe.nets.fillers import Shape
-from fedcaffe.nets.model import Model
 from fedcaffe.nets.schema import pb
 from fedcaffe.nets.spec import Spec
+from fedcaffe.nets.workload import Workload
 from layers.plugins import load_class, modules_from
 
 
@@ -56,19 +56,19 @@ class Worker:
         self._opened.close()
         self._opened.enter_context(modules_from(folders))
 
-    def open(self, model: Model, gpu: int | None, stack: bool, sharers: int) -> None:
+    def open(self, workload: Workload, gpu: int | None, stack: bool, sharers: int) -> None:
         """`sharers` is how many processes divide that GPU's memory."""
-        self._model = model
-        self._user_layers = model.train.user_layers() + model.test.user_layers()
+        self._workload = workload
+        self._user_layers = workload.train.user_layers() + workload.test.user_layers()
         for node in self._user_layers:
             load_class(node.attrs["module"], node.attrs["layer"])
         if self._engine == "caffe":
             backend = import_module("fedcaffe.engines.caffe.backend")
-            self._backend = backend.CaffeBackend(self._caffe, model, gpu)
+            self._backend = backend.CaffeBackend(self._caffe, workload, gpu)
         else:
             backend = import_module("fedcaffe.engines.pytorch.backend")
             device = self._opened.enter_context(self._devices.selected(gpu, sharers))
-            self._backend = backend.TorchBackend(model, device, stack)
+            self._backend = backend.TorchBackend(workload, device, stack)
         self._opened.callback(self._backend.close)
 
     def load(self, weights: np.ndarray) -> None:
@@ -84,18 +84,18 @@ class Worker:
             return self._backend.train(tasks)
         parts = []
         for task in tasks:
-            with self._users_code(task.seed(self._model.seed)):
+            with self._users_code(task.seed(self._workload.seed)):
                 parts.append(self._backend.train([task]))
         return Trained.joined(parts, range(len(tasks)))
 
     def logits(self, request: Request) -> np.ndarray:
         if not self._user_layers:
             return self._backend.logits(request)
-        with self._users_code(self._model.seed):
+        with self._users_code(self._workload.seed):
             return self._backend.logits(request)
 
     def attention(self, weights: Path, images: np.ndarray, part: int | None) -> Attention | None:
-        return attention(self._caffe, self._model, weights, images, part)
+        return attention(self._caffe, self._workload, weights, images, part)
 
     @contextmanager
     def _users_code(self, seed: int) -> Iterator[None]:

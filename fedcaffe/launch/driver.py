@@ -12,8 +12,8 @@ from typing import Any, Iterator, Mapping, Sequence
 
 from threadpoolctl import threadpool_limits
 
-from fedcaffe.config.files import load_definition, run_name
 from fedcaffe.config.formats import is_format1
+from fedcaffe.config.project import read_project, run_name
 from fedcaffe.engines.engine import Engine, parse_gpus
 from fedcaffe.errors import RunError
 from fedcaffe.runs import records
@@ -23,9 +23,9 @@ from fedcaffe.runs.resolved import SOLVER
 from fedcaffe.runs.writer import RunWriter, drop_set_aside, open_run
 from fedcaffe.simulation.evaluation import evaluate, is_due
 from fedcaffe.simulation.resources import USE_LESS
-from fedcaffe.simulation.round import State, run_round
+from fedcaffe.simulation.round import ServerState, run_round
 from fedcaffe.simulation.scores import Scores
-from fedcaffe.simulation.study import prepare
+from fedcaffe.simulation.setup import prepare
 from layers.plugins import blame, modules_from
 from layers.triggers import WHOLE
 
@@ -56,15 +56,15 @@ def train(
     settings = with_shortcuts(settings, weights=weights, rounds=rounds, seed=seed)
     folder = default_folder(run_name(solver, params), resume) if out is None else Path(out)
     format1 = resume and is_format1(folder)
-    definition = load_definition(solver, params, settings, data, train_warmup, format1=format1)
+    project = read_project(solver, params, settings, data, train_warmup, format1=format1)
     with Engine(engine, parse_gpus(gpu), workers) as chosen:
-        study = prepare(definition, chosen)
-        for notice in study.notices():
+        simulation = prepare(project, chosen)
+        for notice in simulation.notices():
             log.info(notice)
-        for warning in study.warnings():
+        for warning in simulation.warnings():
             log.warning(warning)
-        chosen.open(study.model)
-        with open_run(study, folder, resume) as writer:
+        chosen.open(simulation.workload)
+        with open_run(simulation, folder, resume) as writer:
             log.info("Writing %s, with %s", folder, chosen.description())
             finish(writer, chosen, advance([writer], chosen))
     return Run(folder)
@@ -79,20 +79,20 @@ def advance(
     engine: Engine,
     until: int | None = None,
     seconds: float = math.inf,
-) -> State:
+) -> ServerState:
     """Run rounds, and record each with every writer that lacks it.
 
     Several writers must be runs that train alike up to `until`. They may be measured differently.
     """
     leader = min(writers, key=lambda writer: writer.round)
-    study, state = leader.study, leader.state()
+    simulation, state = leader.simulation, leader.state()
     for notice in filter(None, [writer.note_engine(engine) for writer in writers]):
         log.warning(notice)
-    last, first, started = until or study.experiment.rounds, state.round, time.monotonic()
+    last, first, started = until or simulation.experiment.rounds, state.round, time.monotonic()
     # Copies of one checkpoint for a hundred runs would take longer than the round.
     pause, saved = _SHARED_CHECKPOINT_SECONDS * (len(writers) > 1), started
     out_of_time = False
-    with threadpool_limits(1), modules_from(study.definition.folders):
+    with threadpool_limits(1), modules_from(simulation.project.folders):
         while state.round < last and not out_of_time:
             with _naming_the_round(state.round + 1, leader.folder):
                 state, scores = _one_round(leader, writers, engine, state)
@@ -120,21 +120,21 @@ def _naming_the_round(round: int, folder: Path) -> Iterator[None]:
 
 
 def _one_round(
-    leader: RunWriter, writers: Sequence[RunWriter], engine: Engine, state: State
-) -> tuple[State, Scores | None]:
-    outcome = run_round(leader.study, engine, state)
+    leader: RunWriter, writers: Sequence[RunWriter], engine: Engine, state: ServerState
+) -> tuple[ServerState, Scores | None]:
+    outcome = run_round(leader.simulation, engine, state)
     state = outcome.state
     measured: list[tuple[Any, Scores, float]] = []
     for writer in (writer for writer in writers if writer.round < state.round):
-        study, scores, seconds = writer.study, None, 0.0
-        if is_due(study, state.round):
-            way = study.model.poison, study.experiment.evaluation
+        simulation, scores, seconds = writer.simulation, None, 0.0
+        if is_due(simulation, state.round):
+            way = simulation.workload.poison, simulation.experiment.evaluation
             if way not in [known for known, _, _ in measured]:
                 started = time.perf_counter()
-                scores = evaluate(study, engine, state.weights)
+                scores = evaluate(simulation, engine, state.weights)
                 measured.append((way, scores, time.perf_counter() - started))
             scores, seconds = next(result[1:] for result in measured if result[0] == way)
-        writer.record(outcome, records.rows(study, outcome, scores, outcome.seconds + seconds))
+        writer.record(outcome, records.rows(simulation, outcome, scores, outcome.seconds + seconds))
     for warning in records.warnings(outcome, scores):
         log.warning("Round %d: %s", state.round, warning)
     return state, scores
@@ -146,18 +146,20 @@ def _progress(round: int, last: int, scores: Scores | None, writer: RunWriter, l
         rates = {"accuracy": scores.clean, "attack success": scores.triggered.get(WHOLE)}
         parts += [f"{name} {tally.rate or 0:6.1%}" for name, tally in rates.items() if tally]
     parts.append(f"{datetime.timedelta(seconds=int(left))} left")
-    plan = writer.study.plan
-    strikers = sorted(set(plan.strikers(plan.span(round))) & set(plan.cohort(plan.span(round))))
+    roster = writer.simulation.roster
+    strikers = sorted(
+        set(roster.strikers(roster.span(round))) & set(roster.cohort(roster.span(round)))
+    )
     return "  ".join(parts + [f"strike by {', '.join(map(str, strikers))}"] * bool(strikers))
 
 
-def finish(writer: RunWriter, engine: Engine, state: State) -> None:
+def finish(writer: RunWriter, engine: Engine, state: ServerState) -> None:
     writer.save_model(FINAL, state.weights)
-    if writer.study.experiment.report:
+    if writer.simulation.experiment.report:
         # Matplotlib is slow to import, and workers never need it.
         from fedcaffe.runs.report import exhibits, pages
 
-        with modules_from(writer.study.definition.folders):
-            exhibits.save(writer.study, engine, writer.folder)
+        with modules_from(writer.simulation.project.folders):
+            exhibits.save(writer.simulation, engine, writer.folder)
         log.info("Report: %s", pages.write_run_report(Run(writer.folder), writer.folder))
     drop_set_aside(writer.folder)

@@ -10,7 +10,7 @@ from typing import Any, Mapping
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from fedcaffe.config.files import EXPERIMENT, load_definition
+from fedcaffe.config.project import EXPERIMENT, read_project
 from fedcaffe.engines.engine import Engine
 from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.nets.spec import require
@@ -18,8 +18,8 @@ from fedcaffe.runs.checkpoint import stored_arrays
 from fedcaffe.runs.reader import UPDATES, Run
 from fedcaffe.runs.records import DEFENCE_HEADER, defence_row
 from fedcaffe.runs.resolved import SOLVER
-from fedcaffe.simulation.round import State, Submissions, aggregate, attack_caller
-from fedcaffe.simulation.study import Study, prepare
+from fedcaffe.simulation.round import ServerState, Submissions, aggregate, attack_caller
+from fedcaffe.simulation.setup import Simulation, prepare
 from layers.plugins import modules_from
 
 _SERVERS_KEYS = ("defence", "clip", "noise")
@@ -36,18 +36,18 @@ def replay(
     named = (run.path / UPDATES).glob("round_*.npz")
     files = sorted((f for f in named if re.fullmatch(r"round_\d+", f.stem)), key=_round_of)
     require(files, f"{run.path}: has no saved updates; train with --set save_updates=true")
-    definition = load_definition(run.path / SOLVER, run.path / EXPERIMENT, settings, data)
-    study = prepare(definition, engine)
-    if study.experiment.defence.name not in _WITHOUT_MEMORY:
-        _require_no_gap(files, study)
-    engine.open(study.model)
+    project = read_project(run.path / SOLVER, run.path / EXPERIMENT, settings, data)
+    simulation = prepare(project, engine)
+    if simulation.experiment.defence.name not in _WITHOUT_MEMORY:
+        _require_no_gap(files, simulation)
+    engine.open(simulation.workload)
     rounds: list[list[Any]] = [DEFENCE_HEADER]
     participants: list[list[Any]] = [["round", "participant", "attacker", "weight", "distance"]]
     memory: dict[str, np.ndarray] = {}
-    with threadpool_limits(1), modules_from(definition.folders):
+    with threadpool_limits(1), modules_from(project.folders):
         for file in files:
-            state, sent = _saved_round(file, study)
-            decision = aggregate(study, engine, replace(state, defence=memory), sent)
+            state, sent = _saved_round(file, simulation)
+            decision = aggregate(simulation, engine, replace(state, defence=memory), sent)
             memory = decision.state
             rounds.append(defence_row(sent, decision))
             columns = sent.ids, sent.striking * 1, decision.participant_weights, decision.distances
@@ -55,31 +55,31 @@ def replay(
     return {"defence": rounds, "participants": participants}
 
 
-def _saved_round(file: Path, study: Study) -> tuple[State, Submissions]:
+def _saved_round(file: Path, simulation: Simulation) -> tuple[ServerState, Submissions]:
     with stored_arrays(file, "; train the run again, or remove it and the later ones") as stored:
         values = {field.name: stored[field.name] for field in fields(Submissions)}
         weights, last_step = stored["weights"], stored.get("last_step")
     sent = Submissions(**{**values, "round": _round_of(file)})
-    shape = (len(sent.ids), study.model.layout.size)
+    shape = (len(sent.ids), simulation.workload.layout.size)
     require(sent.updates.shape == shape, f"{file}: its updates are another net's")
-    state = State(sent.round - 1, weights, weights if last_step is None else last_step)
-    experiment = study.experiment
+    state = ServerState(sent.round - 1, weights, weights if last_step is None else last_step)
+    experiment = simulation.experiment
     if last_step is not None and experiment.defence.needs_gradients and sent.striking.any():
         require(
             experiment.local_rounds == 1,
             f"{file}: has the gradients as trained, not as {experiment.attack.sending.name} would "
             f"send them over several local rounds; train with {experiment.defence.name} instead",
         )
-        caller = attack_caller(study, state, sent.round)
+        caller = attack_caller(simulation, state, sent.round)
         caller.send_gradients(experiment.attack.sending, sent.gradients, sent.rows)
     return state, sent
 
 
-def _require_no_gap(files: list[Path], study: Study) -> None:
+def _require_no_gap(files: list[Path], simulation: Simulation) -> None:
     """A defence with a memory would go on as if the missing round had never been."""
-    round = study.experiment.warmup.rounds
+    round = simulation.experiment.warmup.rounds
     for file in files:
-        round = study.plan.span(round + 1)[-1]
+        round = simulation.roster.span(round + 1)[-1]
         require(_round_of(file) == round, f"{file.parent}: has lost round_{round}.npz")
 
 

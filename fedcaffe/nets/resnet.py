@@ -109,11 +109,11 @@ class _Writer:
 
     def block(self, name: str, bottom: str, width: int, stride: int, bottleneck: bool) -> str:
         self.lines.append("")
-        plan = [(width, 3, stride), (width, 3, 1)]
+        roster = [(width, 3, stride), (width, 3, 1)]
         if bottleneck:
-            plan = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+            roster = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
         blob = bottom
-        for index, settings in enumerate(plan, 1):
+        for index, settings in enumerate(roster, 1):
             blob = self.relu(blob) if index > 1 else blob
             blob = self.normed_convolution(
                 f"{name}_conv{index}", f"{name}_bn{index}", blob, *settings

@@ -81,15 +81,15 @@ def copies(layer: Message, bottoms: Sequence[Shape]) -> Spec:
 
 
 def crop(layer: Message, bottoms: Sequence[Shape]) -> Spec:
-    source, model = bottoms
-    require(len(source) == len(model), f"its bottoms differ in their axes: {bottoms}")
+    source, workload = bottoms
+    require(len(source) == len(workload), f"its bottoms differ in their axes: {bottoms}")
     axis = canonical_axis(layer.crop_param.axis, source)
     offsets = list(layer.crop_param.offset) or [0]
     require(len(offsets) in (1, len(source) - axis), "needs one offset, or one a cropped axis")
     offsets *= (len(source) - axis) // len(offsets)
-    fits = all(o + m <= s for o, m, s in zip(offsets, model[axis:], source[axis:]))
-    require(fits, f"cannot crop {model} out of {source} at offsets {offsets}")
-    return Spec([source[:axis] + model[axis:]], {"axis": axis, "offsets": tuple(offsets)})
+    fits = all(o + m <= s for o, m, s in zip(offsets, workload[axis:], source[axis:]))
+    require(fits, f"cannot crop {workload} out of {source} at offsets {offsets}")
+    return Spec([source[:axis] + workload[axis:]], {"axis": axis, "offsets": tuple(offsets)})
 
 
 def flatten(layer: Message, bottoms: Sequence[Shape]) -> Spec:

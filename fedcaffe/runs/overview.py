@@ -1,4 +1,4 @@
-"""Plain-text views of a study, and of the names that settings can choose."""
+"""Plain-text views of a simulation, and of the names that settings can choose."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from pydantic_core import to_jsonable_python
 from tabulate import tabulate
 
 from fedcaffe.config import presets
-from fedcaffe.config.experiment import Experiment
+from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.methods.attacks.sending import SENDINGS
 from fedcaffe.methods.attacks.training import TRAININGS
 from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.nets.graph import blob_name
 from fedcaffe.runs.resolved import flat_settings
-from fedcaffe.simulation.study import Study
+from fedcaffe.simulation.setup import Simulation
 from layers.batches import DataSettings
 from layers.bilinear import UpsampleSettings
 from layers.datasets import NAMES
@@ -28,7 +28,7 @@ from layers.settings import Settings
 from layers.triggers import TRIGGERS
 
 _SETTINGS: dict[str, type[Settings]] = {
-    "Experiment file": Experiment,
+    "Experiment file": ExperimentSettings,
     "PartitionDataLayer": DataSettings,
     "PoisonDataLayer": PoisonSettings,
     "BilinearUpsampleLayer": UpsampleSettings,
@@ -80,14 +80,14 @@ def settings_reference() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def study_summary(study: Study) -> str:
-    graph, layout = study.model.train.graph, study.model.layout
+def simulation_summary(simulation: Simulation) -> str:
+    graph, layout = simulation.workload.train.graph, simulation.workload.layout
     rows = []
     for node in graph.nodes:
         tops = (f"{blob_name(value)} {graph.shapes[value]}" for value in node.outputs)
         blobs = (str(graph.params[key].spec.shape) for key in node.params)
         rows.append([node.name, node.type, ", ".join(tops), ", ".join(blobs)])
-    settings = flat_settings(study.definition).items()
+    settings = flat_settings(simulation.project).items()
     shown = [
         f"{key}: {_as_yaml(value)}" for key, value in settings if not is_plain_layer(key, value)
     ]
@@ -96,7 +96,7 @@ def study_summary(study: Study) -> str:
         [
             tabulate(rows, ["layer", "type", "tops", "blobs"], disable_numparse=True),
             f"{layout.parameters:,} parameters and {statistics:,} BatchNorm statistics",
-            f"Scores come from the blob '{blob_name(study.model.test.logits)}'",
+            f"Scores come from the blob '{blob_name(simulation.workload.test.logits)}'",
             "\n".join(shown),
         ]
     )
@@ -107,12 +107,12 @@ def is_plain_layer(key: str, value: object) -> bool:
     return key.startswith("layers.") and str(value).startswith('name: "')
 
 
-def class_counts(study: Study) -> np.ndarray:
+def class_counts(simulation: Simulation) -> np.ndarray:
     """Images by participant and class."""
-    labels = study.source.labels
+    labels = simulation.source.labels
     classes = int(labels.max()) + 1
     return np.array(
-        [np.bincount(labels[share], minlength=classes) for share in study.source.shares]
+        [np.bincount(labels[share], minlength=classes) for share in simulation.source.shares]
     )
 
 

@@ -12,7 +12,7 @@ from fedcaffe.simulation.evaluation import measured_parts
 from fedcaffe.simulation.round import Outcome, Submissions
 from fedcaffe.simulation.scores import Scores
 from fedcaffe.simulation.server import Decision
-from fedcaffe.simulation.study import Study
+from fedcaffe.simulation.setup import Simulation
 from layers.triggers import WHOLE
 
 Rows = Dict[str, List[List[Any]]]
@@ -20,8 +20,8 @@ Rows = Dict[str, List[List[Any]]]
 DEFENCE_HEADER = ["round", "attackers_stopped", "honest_wronged", "seconds"]
 
 
-def headers(study: Study) -> dict[str, list[str]]:
-    parts = [f"attack_success_{part}" for part in measured_parts(study) if part != WHOLE]
+def headers(simulation: Simulation) -> dict[str, list[str]]:
+    parts = [f"attack_success_{part}" for part in measured_parts(simulation) if part != WHOLE]
     tables = {
         "metrics.csv": ["round", "accuracy", "loss", "target_accuracy", "attack_success"]
         + [*parts, "seconds"],
@@ -30,11 +30,13 @@ def headers(study: Study) -> dict[str, list[str]]:
         "defence.csv": DEFENCE_HEADER,
         "warnings.csv": ["round", "warning"],
     }
-    return {**tables, **reference_tables.HEADERS} if study.experiment.reference_csv else tables
+    return {**tables, **reference_tables.HEADERS} if simulation.experiment.reference_csv else tables
 
 
-def empty_tables(study: Study) -> dict[str, bytes]:
-    return {name: csv_bytes([header] if header else []) for name, header in headers(study).items()}
+def empty_tables(simulation: Simulation) -> dict[str, bytes]:
+    return {
+        name: csv_bytes([header] if header else []) for name, header in headers(simulation).items()
+    }
 
 
 def warnings(outcome: Outcome, scores: Scores | None) -> list[str]:
@@ -47,28 +49,28 @@ def defence_row(sent: Submissions, decision: Decision) -> list[Any]:
     return [sent.round, *shares, round(decision.seconds, 5)]
 
 
-def rows(study: Study, outcome: Outcome, scores: Scores | None, seconds: float) -> Rows:
+def rows(simulation: Simulation, outcome: Outcome, scores: Scores | None, seconds: float) -> Rows:
     number = outcome.state.round
     tables: Rows = {
-        "metrics.csv": [[number, *_measures(study, scores), round(seconds, 3)]],
-        "participants.csv": _participants(study, outcome),
+        "metrics.csv": [[number, *_measures(simulation, scores), round(seconds, 3)]],
+        "participants.csv": _participants(simulation, outcome),
         "defence.csv": [defence_row(outcome.sent, outcome.decision)],
         "warnings.csv": [[number, warning] for warning in warnings(outcome, scores)],
     }
-    if study.experiment.reference_csv:
-        tables.update(reference_tables.rows(study, outcome, scores))
+    if simulation.experiment.reference_csv:
+        tables.update(reference_tables.rows(simulation, outcome, scores))
     return tables
 
 
-def _measures(study: Study, scores: Scores | None) -> list[Any]:
-    parts = measured_parts(study) or [WHOLE]
+def _measures(simulation: Simulation, scores: Scores | None) -> list[Any]:
+    parts = measured_parts(simulation) or [WHOLE]
     if scores is None:
         return [None] * (3 + len(parts))
     tallies = [scores.target_class, *map(scores.triggered.get, parts)]
     return [scores.clean.rate, scores.clean.loss, *(tally and tally.rate for tally in tallies)]
 
 
-def _participants(study: Study, outcome: Outcome) -> list[list[Any]]:
+def _participants(simulation: Simulation, outcome: Outcome) -> list[list[Any]]:
     sent, decision = outcome.sent, outcome.decision
     losses = []
     for id in sent.ids:
@@ -78,7 +80,7 @@ def _participants(study: Study, outcome: Outcome) -> list[list[Any]]:
     columns = [
         sent.ids.tolist(),
         sent.striking.astype(int).tolist(),
-        study.plan.sizes[sent.ids].tolist(),
+        simulation.roster.sizes[sent.ids].tolist(),
         losses,
         decision.update_norms.tolist(),
         decision.participant_weights.tolist(),

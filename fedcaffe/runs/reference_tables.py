@@ -8,7 +8,7 @@ import numpy as np
 
 from fedcaffe.simulation.round import Outcome
 from fedcaffe.simulation.scores import Scores, Tally
-from fedcaffe.simulation.study import Study
+from fedcaffe.simulation.setup import Simulation
 from layers.triggers import WHOLE
 
 _TALLY = ["average_loss", "accuracy", "correct_data", "total_data"]
@@ -25,14 +25,16 @@ def _cells(tally: Tally) -> list[Any]:
     return [tally.loss, 100 * (tally.rate or 0), tally.correct, tally.total]
 
 
-def _trigger_name(study: Study, part: int) -> str:
+def _trigger_name(simulation: Simulation, part: int) -> str:
     if part == WHOLE:
         return "combine"
-    drawn_by = [attacker.id for attacker in study.plan.attackers if attacker.part == part]
+    drawn_by = [attacker.id for attacker in simulation.roster.attackers if attacker.part == part]
     return f"global_in_{drawn_by[0]}_trigger" if drawn_by else f"global_in_index_{part}_trigger"
 
 
-def rows(study: Study, outcome: Outcome, scores: Scores | None) -> dict[str, list[list[Any]]]:
+def rows(
+    simulation: Simulation, outcome: Outcome, scores: Scores | None
+) -> dict[str, list[list[Any]]]:
     round, decision = outcome.state.round, outcome.decision
     tables: dict[str, list[list[Any]]] = {name: [] for name in HEADERS}
     for task, trace in outcome.traces:
@@ -53,6 +55,6 @@ def rows(study: Study, outcome: Outcome, scores: Scores | None) -> dict[str, lis
         for part, tally in scores.triggered.items():
             if part == WHOLE:
                 tables["posiontest_result.csv"].append(["global", round, *_cells(tally)])
-            row = ["global", _trigger_name(study, part), "", round, *_cells(tally)]
+            row = ["global", _trigger_name(simulation, part), "", round, *_cells(tally)]
             tables["poisontriggertest_result.csv"].append(row)
     return tables

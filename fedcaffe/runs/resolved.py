@@ -1,4 +1,4 @@
-"""A definition as the self-contained files of a run folder, and as flat settings to compare."""
+"""A project as the self-contained files of a run folder, and as flat settings to compare."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import yaml
 from google.protobuf import json_format, text_format
 
 from fedcaffe.config import feed
-from fedcaffe.config.files import EXPERIMENT, Definition, load_definition
 from fedcaffe.config.overrides import flattened
+from fedcaffe.config.project import EXPERIMENT, ProjectFiles, read_project
 from fedcaffe.nets.graph import blob_name
-from fedcaffe.nets.model import Side
 from fedcaffe.nets.prototxt import to_text
 from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
+from fedcaffe.nets.workload import Side
 from fedcaffe.runs.user_modules import find_modules
-from fedcaffe.simulation.study import Study
+from fedcaffe.simulation.setup import Simulation
 from layers.batches import DataSettings
 from layers.plugins import modules_from
 from layers.poison import PoisonSettings
@@ -28,34 +28,34 @@ SOLVER = "solver.prototxt"
 _NET = "train_val.prototxt"
 
 
-def stored_definition(folder: Path, data: str | Path | None = None) -> Definition:
-    return load_definition(folder / SOLVER, folder / EXPERIMENT, data=data)
+def stored_project(folder: Path, data: str | Path | None = None) -> ProjectFiles:
+    return read_project(folder / SOLVER, folder / EXPERIMENT, data=data)
 
 
-def resolved_files(study: Study) -> dict[str, bytes]:
-    definition = study.definition
-    files = {name: path.read_bytes() for name, path in _users_modules(definition).items()}
+def resolved_files(simulation: Simulation) -> dict[str, bytes]:
+    project = simulation.project
+    files = {name: path.read_bytes() for name, path in _users_modules(project).items()}
 
     def taken_along(source: str, stem: str) -> str:
         name = stem + Path(source).suffix
         files[name] = Path(source).read_bytes()
         return name
 
-    net = copy_of(definition.net.message)
+    net = copy_of(project.net.message)
     for layer in (layer for layer in net.layer if feed.is_ours(layer, feed.POISON)):
         values = feed.read_param_str(layer, "")
         if isinstance(values.get("trigger"), dict) and values["trigger"].get("image"):
             values["trigger"]["image"] = taken_along(values["trigger"]["image"], "trigger")
             feed.write_param_str(layer, values)
-    experiment = definition.experiment.model_dump(mode="json")
+    experiment = project.experiment.model_dump(mode="json")
     if experiment["weights"]:
         experiment["weights"] = taken_along(experiment["weights"], "initial")
-    solver = copy_of(definition.solver)
+    solver = copy_of(project.solver)
     solver.net = _NET
     texts = {
         SOLVER: to_text(solver),
         _NET: to_text(net),
-        "deploy.prototxt": to_text(_deploy(study.model.test)),
+        "deploy.prototxt": to_text(_deploy(simulation.workload.test)),
         EXPERIMENT: yaml.safe_dump(experiment, sort_keys=False, allow_unicode=True),
     }
     return {**files, **{name: text.encode() for name, text in texts.items()}}
@@ -81,15 +81,13 @@ def _deploy(side: Side) -> Message:
     return deploy
 
 
-def _users_modules(definition: Definition) -> dict[str, Path]:
+def _users_modules(project: ProjectFiles) -> dict[str, Path]:
     """The user's modules that the run names, and those beside them that they import."""
-    chosen = [
-        value for key, value in _written_settings(definition).items() if key.endswith(".name")
-    ]
-    chosen += [training.name for training in definition.experiment.attack.training]
+    chosen = [value for key, value in _written_settings(project).items() if key.endswith(".name")]
+    chosen += [training.name for training in project.experiment.attack.training]
     names = {str(name).partition(":")[0] for name in chosen if ":" in str(name)}
-    names |= {layer.python_param.module for layer in definition.net.message.layer}
-    return find_modules(names, definition.folders)
+    names |= {layer.python_param.module for layer in project.net.message.layer}
+    return find_modules(names, project.folders)
 
 
 def _fingerprint(path: str | Path) -> str:
@@ -105,17 +103,17 @@ def _layer_settings(layer: Message, where: str) -> Any:
     return text_format.MessageToString(layer, as_one_line=True, as_utf8=True)
 
 
-def _written_settings(definition: Definition) -> dict[str, Any]:
+def _written_settings(project: ProjectFiles) -> dict[str, Any]:
     layers: dict[str, Any] = {}
-    with modules_from(definition.folders):
+    with modules_from(project.folders):
         for phase in (TRAIN, TEST):
-            net = definition.net_in(phase)
+            net = project.net_in(phase)
             for index, layer in enumerate(net.message.layer):
                 values = _layer_settings(layer, net.where(index))
                 if layers.setdefault(layer.name, values) != values:
                     layers[f"{layer.name} (TEST)"] = values
-    solver = json_format.MessageToDict(definition.solver, preserving_proto_field_name=True)
-    experiment = definition.experiment.model_dump(mode="json")
+    solver = json_format.MessageToDict(project.solver, preserving_proto_field_name=True)
+    experiment = project.experiment.model_dump(mode="json")
     return flattened({**experiment, "solver": solver, "layers": layers})
 
 
@@ -124,11 +122,11 @@ def is_trigger_setting(key: str) -> bool:
     return key.startswith("layers.") and bool(re.search(r"\.(trigger\.|target$|per_batch$)", key))
 
 
-def flat_settings(definition: Definition) -> dict[str, Any]:
+def flat_settings(project: ProjectFiles) -> dict[str, Any]:
     """Every setting under its dotted key, with files named by their content."""
-    settings = _written_settings(definition)
+    settings = _written_settings(project)
     for key, value in settings.items():
         if value and (key == "weights" or key.endswith(".trigger.image")):
             settings[key] = _fingerprint(value)
-    modules = _users_modules(definition).items()
+    modules = _users_modules(project).items()
     return {**settings, **{f"modules.{name}": _fingerprint(path) for name, path in modules}}

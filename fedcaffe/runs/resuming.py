@@ -9,31 +9,31 @@ from typing import Any, Mapping
 
 from google.protobuf import text_format
 
-from fedcaffe.config.files import Definition
+from fedcaffe.config.project import ProjectFiles
 from fedcaffe.nets.schema import pb
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.checkpoint import CHECKPOINT, Mark
 from fedcaffe.runs.files import csv_bytes, read_cells
 from fedcaffe.runs.reader import FINAL, Run
-from fedcaffe.runs.resolved import flat_settings, stored_definition
-from fedcaffe.simulation.study import Study
+from fedcaffe.runs.resolved import flat_settings, stored_project
+from fedcaffe.simulation.setup import Simulation
 from layers.settings import InputError
 
 MAY_CHANGE = ("rounds", "report")
 
 
-def check_resume(study: Study, folder: Path) -> tuple[int, dict[str, bytes]]:
+def check_resume(simulation: Simulation, folder: Path) -> tuple[int, dict[str, bytes]]:
     """The last whole round, and what each table held after it."""
-    _check_settings(study, Run(folder))
-    tables, progress = records.empty_tables(study), checkpoint.read_progress(folder)
+    _check_settings(simulation, Run(folder))
+    tables, progress = records.empty_tables(simulation), checkpoint.read_progress(folder)
     if progress is None:
         if (folder / FINAL).is_file():
             raise InputError(f"{folder}: has lost its {CHECKPOINT}; give another --out")
         return 0, tables
-    last = study.plan.span(study.experiment.rounds)[-1]
+    last = simulation.roster.span(simulation.experiment.rounds)[-1]
     if last < progress.round:
         raise InputError(f"{folder}: has run {progress.round} rounds, more than {last}")
-    checkpoint.read_vectors(folder, study.model.layout.size)
+    checkpoint.read_vectors(folder, simulation.workload.layout.size)
     for name, header in tables.items():
         if name not in progress.tables:
             raise InputError(f"{folder / CHECKPOINT}: is another run's; it does not know {name}")
@@ -61,17 +61,17 @@ def _table_at(path: Path, mark: Mark, header: bytes) -> bytes:
     return kept
 
 
-def _check_settings(study: Study, run: Run) -> None:
+def _check_settings(simulation: Simulation, run: Run) -> None:
     """`run.json` says what ran. Neither the folder's own files nor the command may differ."""
-    before, stored = run.settings, _as_stored(stored_definition(run.path))
+    before, stored = run.settings, _as_stored(stored_project(run.path))
     _refuse_changes(run.path, before, stored, "Its own files were edited; put them back")
-    now = _as_stored(study.definition)
-    before["data checksums"], now["data checksums"] = run.info["data"], study.checksums()
+    now = _as_stored(simulation.project)
+    before["data checksums"], now["data checksums"] = run.info["data"], simulation.checksums()
     _refuse_changes(run.path, before, now, "Leave them as they were, or give another --out")
 
 
-def _as_stored(definition: Definition) -> dict[str, Any]:
-    return dict(json.loads(json.dumps(flat_settings(definition))))
+def _as_stored(project: ProjectFiles) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(flat_settings(project))))
 
 
 def _refuse_changes(

@@ -16,8 +16,8 @@ from typing import Any, Iterator
 import numpy as np
 import yaml
 
-from fedcaffe.config.files import EXPERIMENT
 from fedcaffe.config.formats import FORMAT, INFO
+from fedcaffe.config.project import EXPERIMENT
 from fedcaffe.engines.engine import Engine
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.checkpoint import Mark, Progress
@@ -32,8 +32,8 @@ from fedcaffe.runs.files import (
 from fedcaffe.runs.reader import FINAL, REPORT, UPDATES, Run
 from fedcaffe.runs.resolved import flat_settings, resolved_files
 from fedcaffe.runs.resuming import MAY_CHANGE, check_resume
-from fedcaffe.simulation.round import Outcome, State, sends_gradients
-from fedcaffe.simulation.study import Study
+from fedcaffe.simulation.round import Outcome, ServerState, sends_gradients
+from fedcaffe.simulation.setup import Simulation
 from fedcaffe.version import __version__
 from layers.settings import InputError
 from layers.yaml_text import read_mapping
@@ -55,11 +55,11 @@ def drop_set_aside(folder: Path) -> None:
 
 
 @contextmanager
-def open_run(study: Study, folder: Path, resume: bool) -> Iterator[RunWriter]:
+def open_run(simulation: Simulation, folder: Path, resume: bool) -> Iterator[RunWriter]:
     _require_usable(folder, resume)
     with locked(folder):
         _require_usable(folder, resume)
-        yield RunWriter(study, folder)
+        yield RunWriter(simulation, folder)
 
 
 def _require_usable(folder: Path, resume: bool) -> None:
@@ -71,38 +71,38 @@ def _require_usable(folder: Path, resume: bool) -> None:
 
 
 class RunWriter:
-    def __init__(self, study: Study, folder: Path) -> None:
-        self.study, self.folder = study, folder
+    def __init__(self, simulation: Simulation, folder: Path) -> None:
+        self.simulation, self.folder = simulation, folder
         self.round = 0
         self._marks: dict[str, Mark] = {}
         self._info: dict[str, Any]
-        settings = flat_settings(study.definition)
+        settings = flat_settings(simulation.project)
         if (folder / INFO).is_file():
             self._reopen(settings)
         else:
             self._create(settings)
-            self._restore_tables(records.empty_tables(study))
+            self._restore_tables(records.empty_tables(simulation))
 
     def _create(self, settings: dict[str, Any]) -> None:
-        study = self.study
+        simulation = self.simulation
         self._info = {
             "format": FORMAT,
-            "name": study.definition.name,
+            "name": simulation.project.name,
             "versions": {"fedcaffe": __version__},
-            "seed": study.experiment.seed,
-            "data": study.checksums(),
-            "attackers": [attacker.id for attacker in study.plan.attackers],
+            "seed": simulation.experiment.seed,
+            "data": simulation.checksums(),
+            "attackers": [attacker.id for attacker in simulation.roster.attackers],
             "settings": settings,
         }
         # Until it is renamed, this marks the folder as a run that was cut short while being made.
         (self.folder / (INFO + PARTIAL)).touch()
-        for name, content in resolved_files(study).items():
+        for name, content in resolved_files(simulation).items():
             write_atomically(self.folder / name, content)
         self._write_info()
 
     def _reopen(self, settings: dict[str, Any]) -> None:
         self._info = Run(self.folder).info
-        self.round, tables = check_resume(self.study, self.folder)
+        self.round, tables = check_resume(self.simulation, self.folder)
         self._restore_tables(tables)
         self._allow({key: settings[key] for key in MAY_CHANGE})
 
@@ -125,11 +125,11 @@ class RunWriter:
                 write_atomically(path, content)
             self._marks[name] = Mark.of(content)
 
-    def state(self) -> State:
+    def state(self) -> ServerState:
         if not self.round:
-            return State.first(self.study)
-        vectors = checkpoint.read_vectors(self.folder, self.study.model.layout.size)
-        return State(self.round, *vectors)
+            return ServerState.first(self.simulation)
+        vectors = checkpoint.read_vectors(self.folder, self.simulation.workload.layout.size)
+        return ServerState(self.round, *vectors)
 
     def note_engine(self, engine: Engine) -> str | None:
         """Record what runs it, and say so if earlier rounds ran on something else."""
@@ -144,7 +144,7 @@ class RunWriter:
 
     def record(self, outcome: Outcome, rows: records.Rows) -> None:
         """Write a round's results. They count once `checkpoint` has followed."""
-        state, experiment = outcome.state, self.study.experiment
+        state, experiment = outcome.state, self.simulation.experiment
         set_aside(self.folder)
         for name, added in rows.items():
             if added:
@@ -152,7 +152,7 @@ class RunWriter:
                 with (self.folder / name).open("ab") as stream:
                     stream.write(content)
                 self._marks[name] = self._marks[name].after(content)
-        if set(experiment.save_rounds) & set(self.study.plan.span(state.round)):
+        if set(experiment.save_rounds) & set(self.simulation.roster.span(state.round)):
             self.save_model(f"round_{state.round}.caffemodel", state.weights)
         if experiment.save_updates and state.round > experiment.warmup.rounds:
             arrays = {"weights": outcome.before.weights, **vars(outcome.sent)}
@@ -162,7 +162,7 @@ class RunWriter:
                 np.savez(stream, **arrays)
         self.round = state.round
 
-    def checkpoint(self, state: State) -> None:
+    def checkpoint(self, state: ServerState) -> None:
         for name in self._marks:
             with (self.folder / name).open("ab") as table:
                 os.fsync(table.fileno())
@@ -170,4 +170,4 @@ class RunWriter:
         checkpoint.write(self.folder, progress, state.weights, state.last_step, state.defence)
 
     def save_model(self, name: str, weights: np.ndarray) -> None:
-        write_atomically(self.folder / name, self.study.model.layout.to_caffemodel(weights))
+        write_atomically(self.folder / name, self.simulation.workload.layout.to_caffemodel(weights))

@@ -1,4 +1,4 @@
-"""Checks a definition's net against its data, in both phases, and makes the Model."""
+"""Checks a project's net against its data, in both phases, and makes the Workload."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Sequence
 
 from fedcaffe.config import feed
-from fedcaffe.config.files import Definition
+from fedcaffe.config.project import ProjectFiles
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.gradients import refuse_corrupted_gradients, refuse_missing_gradients
 from fedcaffe.nets.graph import Graph, Node, Probe, build_graph
-from fedcaffe.nets.model import Model, Side
 from fedcaffe.nets.prototxt import NetFile, to_text
 from fedcaffe.nets.schema import TEST, TRAIN, Message
 from fedcaffe.nets.solver import Rule
 from fedcaffe.nets.spec import Spec, require
 from fedcaffe.nets.table import MAX_BLOB_VALUES, refuse_other_sections
 from fedcaffe.nets.weights import Layout
+from fedcaffe.nets.workload import Side, Workload
 from layers import CAFFE_LAYERS
 from layers.batches import DataSettings, Source
 from layers.plugins import modules_from
@@ -28,12 +28,12 @@ from layers.settings import InputError, S, suggest, validate
 _CLASSIFYING = ("SoftmaxWithLoss", "Accuracy")
 
 
-def build_model(definition: Definition, probe: Probe) -> Model:
-    rule = Rule.of(definition.solver, definition.solver_path)
-    with modules_from(definition.folders):
-        train, poison = _build_side(definition, TRAIN, probe)
-        test, tested_poison = _build_side(definition, TEST, probe)
-    path = definition.net.path
+def build_workload(project: ProjectFiles, probe: Probe) -> Workload:
+    rule = Rule.of(project.solver, project.solver_path)
+    with modules_from(project.folders):
+        train, poison = _build_side(project, TRAIN, probe)
+        test, tested_poison = _build_side(project, TEST, probe)
+    path = project.net.path
     drawn = [each and (each.trigger, each.target) for each in (poison, tested_poison)]
     require(drawn[0] == drawn[1], f"{path}: both phases need the same trigger and target")
     shapes = train.image_shape, test.image_shape
@@ -44,9 +44,9 @@ def build_model(definition: Definition, probe: Probe) -> Model:
     layout = Layout.of(train.graph)
     require(layout.parameters, f"{path}: the TRAIN net has no parameters")
     test = replace(test, graph=_sharing_weights(test.graph, train.graph))
-    experiment, solver_text = definition.experiment, to_text(definition.solver)
-    settings = experiment.precision, experiment.seed, definition.folders, experiment.stack
-    return Model(train, test, layout, rule, solver_text, poison, *settings)
+    experiment, solver_text = project.experiment, to_text(project.solver)
+    settings = experiment.precision, experiment.seed, project.folders, experiment.stack
+    return Workload(train, test, layout, rule, solver_text, poison, *settings)
 
 
 def _only(net: NetFile, kind: str) -> int | None:
@@ -62,21 +62,21 @@ def _settings(net: NetFile, index: int, kind: type[S]) -> S:
 
 
 def _build_side(
-    definition: Definition, phase: int, probe: Probe
+    project: ProjectFiles, phase: int, probe: Probe
 ) -> tuple[Side, PoisonSettings | None]:
-    net = definition.net_in(phase)
+    net = project.net_in(phase)
     _clear_hints(net.message)
-    _check_our_layer_names(net, definition.folders)
+    _check_our_layer_names(net, project.folders)
     data_index, poison_index = _only(net, feed.DATA), _only(net, feed.POISON)
     if data_index is None:
         raise InputError(f"{net.path}: the {'TEST' if phase else 'TRAIN'} net has no {feed.DATA}")
     data = _settings(net, data_index, DataSettings)
     poison = None if poison_index is None else _settings(net, poison_index, PoisonSettings)
-    if not definition.experiment.format1:
+    if not project.experiment.format1:
         _refuse_unread_fields(net, phase)
     source = Source(data, training=phase == TRAIN)
     # Workers open the decoded copy at once, without looking through the user's folders again.
-    seed = definition.experiment.seed if data.seed is None else data.seed
+    seed = project.experiment.seed if data.seed is None else data.seed
     data = data.model_copy(update={"seed": seed, "root": str(source.dataset.folder)})
 
     def graph_for(rows: int) -> Graph:

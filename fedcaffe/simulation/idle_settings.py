@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from fedcaffe.config.files import Definition
-from fedcaffe.nets.model import Model
+from fedcaffe.config.project import ProjectFiles
 from fedcaffe.nets.schema import Message, enum_name
-from fedcaffe.simulation.schedule import Plan
+from fedcaffe.nets.workload import Workload
+from fedcaffe.simulation.roster import Roster
 
 _POLICY_FIELDS = {
     "gamma": ("step", "exp", "inv", "multistep", "sigmoid"),
@@ -27,11 +27,11 @@ _REPLACED_FIELDS = {"random_seed": "--seed", "snapshot": "save_rounds", "device_
 _TRAINING_ONLY = ("participants", "participant", "partition", "alpha", "holdout", "flip")
 
 
-def idle_settings(definition: Definition, model: Model, plan: Plan) -> Iterator[str]:
-    yield from _solver_fields(definition.solver)
-    yield from _unreached_rates(model, plan.most_steps)
-    yield from _experiment_keys(plan)
-    train, test = model.train.data, model.test.data
+def idle_settings(project: ProjectFiles, workload: Workload, roster: Roster) -> Iterator[str]:
+    yield from _solver_fields(project.solver)
+    yield from _unreached_rates(workload, roster.most_steps)
+    yield from _experiment_keys(roster)
+    train, test = workload.train.data, workload.test.data
     for key in _TRAINING_ONLY:  # One layer may serve both phases.
         if key in test.model_fields_set and getattr(test, key) != getattr(train, key):
             yield f"The TEST data layer's {key} has no effect: test images are scored as they are"
@@ -50,8 +50,8 @@ def _solver_fields(solver: Message) -> Iterator[str]:
         yield "The solver's solver_mode has no effect in a federated run; use --gpu"
 
 
-def _unreached_rates(model: Model, most_steps: int) -> Iterator[str]:
-    rule = model.rule
+def _unreached_rates(workload: Workload, most_steps: int) -> Iterator[str]:
+    rule = workload.rule
     milestones = {
         "step": ("stepsize", [rule.stepsize]),
         "sigmoid": ("stepsize", [rule.stepsize]),
@@ -67,12 +67,12 @@ def _unreached_rates(model: Model, most_steps: int) -> Iterator[str]:
         )
 
 
-def _experiment_keys(plan: Plan) -> Iterator[str]:
-    experiment, attack = plan.experiment, plan.experiment.attack
+def _experiment_keys(roster: Roster) -> Iterator[str]:
+    experiment, attack = roster.experiment, roster.experiment.attack
     first = 1 + experiment.warmup.rounds * bool(experiment.weights)
-    trained = range(first, plan.span(experiment.rounds)[-1] + 1)
+    trained = range(first, roster.span(experiment.rounds)[-1] + 1)
     for key in ("save_rounds", "cohorts"):
         if outside := [round for round in getattr(experiment, key) if round not in trained]:
             yield f"{key}: this run does not train rounds {outside!s:.80}"
-    if plan.attackers and attack.training and not attack.sending.poisons:
+    if roster.attackers and attack.training and not attack.sending.poisons:
         yield f"attack.training has no effect: {attack.sending.name} attackers train honestly"

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Sequence
 
-from fedcaffe.config.experiment import Experiment
+from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.engines.machine import address_space_left, available_bytes, cores
 from fedcaffe.methods.attacks.sending import Plain
 from fedcaffe.methods.defences.clustering import DeepSight
 from fedcaffe.methods.defences.similarity import FoolsGold
-from fedcaffe.nets.model import Model
+from fedcaffe.nets.workload import Workload
 from layers.plugins import is_built_in
 from layers.settings import InputError
 
@@ -20,7 +20,7 @@ _VECTORS = 12
 _PAIRWISE_TABLES = 10
 
 
-def round_bytes(model: Model, experiment: Experiment) -> int:
+def round_bytes(workload: Workload, experiment: ExperimentSettings) -> int:
     """The driver's arrays at a round's peak."""
     cohort, defence, attack = experiment.cohort_size, experiment.defence, experiment.attack
     kinds = 2 if defence.needs_gradients or experiment.save_updates else 1
@@ -33,41 +33,45 @@ def round_bytes(model: Model, experiment: Experiment) -> int:
     aggregating = kinds * (2 + 2 * (not is_built_in(defence)) + experiment.save_updates)
     carried = 2 * kinds + 2 if experiment.local_rounds > 1 else 0
     matrices = max(max(collecting, sending) + carried, aggregating)
-    updates = 4 * model.layout.size * (matrices * cohort + _VECTORS)
-    return updates + 8 * _PAIRWISE_TABLES * cohort**2 + _defence_bytes(model, experiment)
+    updates = 4 * workload.layout.size * (matrices * cohort + _VECTORS)
+    return updates + 8 * _PAIRWISE_TABLES * cohort**2 + _defence_bytes(workload, experiment)
 
 
-def _defence_bytes(model: Model, experiment: Experiment) -> int:
+def _defence_bytes(workload: Workload, experiment: ExperimentSettings) -> int:
     defence, cohort = experiment.defence, experiment.cohort_size
     if not isinstance(defence, (FoolsGold, DeepSight)):
         return 0
-    last_layer = 8 * math.prod(model.layout.output_layer()[0].shape)
+    last_layer = 8 * math.prod(workload.layout.output_layer()[0].shape)
     if isinstance(defence, FoolsGold):
-        remembered = min(model.train.data.participants, cohort * experiment.rounds) * defence.memory
+        remembered = (
+            min(workload.train.data.participants, cohort * experiment.rounds) * defence.memory
+        )
         return last_layer * 3 * (remembered + cohort)
-    an_image = 16 * math.prod(model.test.image_shape) + 40 * cohort * model.test.classes
+    an_image = 16 * math.prod(workload.test.image_shape) + 40 * cohort * workload.test.classes
     return last_layer * 2 * cohort + defence.images * an_image
 
 
-def needs(model: Model, experiment: Experiment, on_gpu: bool = False) -> tuple[int, int]:
+def needs(
+    workload: Workload, experiment: ExperimentSettings, on_gpu: bool = False
+) -> tuple[int, int]:
     """Bytes for the driver, and for each worker."""
-    training = 8 * 4 * model.layout.size + 2 * model.train.activation_bytes()
-    working = training + model.test.activation_bytes()
+    training = 8 * 4 * workload.layout.size + 2 * workload.train.activation_bytes()
+    working = training + workload.test.activation_bytes()
     return (
-        _INTERPRETER_BYTES + round_bytes(model, experiment),
-        _INTERPRETER_BYTES + (8 * 4 * model.layout.size if on_gpu else working),
+        _INTERPRETER_BYTES + round_bytes(workload, experiment),
+        _INTERPRETER_BYTES + (8 * 4 * workload.layout.size if on_gpu else working),
     )
 
 
 def worker_count(
-    model: Model,
-    experiment: Experiment,
+    workload: Workload,
+    experiment: ExperimentSettings,
     asked: int | None,
     gpus: Sequence[int] | None,
     whole_runs: bool = False,
 ) -> int:
     """How many workers to start. With `whole_runs`, each is also a driver."""
-    driver, worker = needs(model, experiment, bool(gpus))
+    driver, worker = needs(workload, experiment, bool(gpus))
     most = experiment.cohort_size
     if whole_runs:
         driver, worker, most = _INTERPRETER_BYTES, driver + worker - _INTERPRETER_BYTES, cores()

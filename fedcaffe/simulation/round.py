@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fedcaffe.config.experiment import Experiment
+from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.tasks import Request, Task
 from fedcaffe.methods.attacks.base import AttackContext
@@ -18,22 +18,22 @@ from fedcaffe.methods.defences.averaging import Mean
 from fedcaffe.methods.defences.base import Context, Defence
 from fedcaffe.methods.matrix import finite_rows
 from fedcaffe.simulation.server import Decision, decide
-from fedcaffe.simulation.study import Study
+from fedcaffe.simulation.setup import Simulation
 from layers.draws import keyed_random
 from layers.plugins import is_built_in
 
 
 @dataclass(frozen=True)
-class State:
+class ServerState:
     round: int
     weights: np.ndarray
     last_step: np.ndarray
     defence: dict[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
-    def first(cls, study: Study) -> State:
-        skipped = study.experiment.warmup.rounds if study.experiment.weights else 0
-        weights = study.initial_weights()
+    def first(cls, simulation: Simulation) -> ServerState:
+        skipped = simulation.experiment.warmup.rounds if simulation.experiment.weights else 0
+        weights = simulation.initial_weights()
         return cls(skipped, weights, np.zeros_like(weights))
 
 
@@ -55,8 +55,8 @@ class Submissions:
 
 @dataclass(frozen=True)
 class Outcome:
-    before: State
-    state: State
+    before: ServerState
+    state: ServerState
     sent: Submissions
     traces: list[tuple[Task, np.ndarray]]
     """Each task with its (loss, correct, images) by step."""
@@ -65,23 +65,25 @@ class Outcome:
 
 
 def train_cohort(
-    study: Study, engine: Engine, state: State
+    simulation: Simulation, engine: Engine, state: ServerState
 ) -> tuple[Submissions, list[tuple[Task, np.ndarray]]]:
-    experiment, plan = study.experiment, study.plan
-    span = plan.span(state.round + 1)
-    ids = plan.cohort(span)
+    experiment, roster = simulation.experiment, simulation.roster
+    span = roster.span(state.round + 1)
+    ids = roster.cohort(span)
     reads_gradients = experiment.defence.needs_gradients or experiment.save_updates
     wants_gradients = reads_gradients and span[0] > experiment.warmup.rounds
     total: Submissions | None = None
     traces = []
     for round in span:
-        caller = attack_caller(study, state, round)
-        tasks = [replace(task, gradients=wants_gradients) for task in _tasks(study, ids, caller)]
+        caller = attack_caller(simulation, state, round)
+        tasks = [
+            replace(task, gradients=wants_gradients) for task in _tasks(simulation, ids, caller)
+        ]
         if total is not None:
             tasks = [replace(t, start=state.weights + u) for t, u in zip(tasks, total.updates)]
         trained = engine.train(state.weights, tasks, _can_stay_on_device(experiment))
         traces += list(zip(tasks, trained.traces))
-        striking = np.isin(ids, list(plan.strikers([round])))
+        striking = np.isin(ids, list(roster.strikers([round])))
         sent = Submissions(round, np.array(ids), striking, trained.updates, trained.gradients)
         if striking.any():
             gradients = sent.gradients if sends_gradients(experiment) else None
@@ -96,7 +98,7 @@ def train_cohort(
     return total, traces
 
 
-def _can_stay_on_device(experiment: Experiment) -> bool:
+def _can_stay_on_device(experiment: ExperimentSettings) -> bool:
     """Whether everything that reads the round's updates can read them there."""
     return (
         type(experiment.defence) in ON_DEVICE
@@ -106,11 +108,11 @@ def _can_stay_on_device(experiment: Experiment) -> bool:
     )
 
 
-def attack_caller(study: Study, state: State, round: int) -> Caller:
-    experiment = study.experiment
+def attack_caller(simulation: Simulation, state: ServerState, round: int) -> Caller:
+    experiment = simulation.experiment
     context = AttackContext(
         round,
-        study.model.layout,
+        simulation.workload.layout,
         state.weights,
         state.last_step,
         experiment.cohort_size,
@@ -122,36 +124,38 @@ def attack_caller(study: Study, state: State, round: int) -> Caller:
     return Caller(context, strict=not experiment.format1)
 
 
-def _tasks(study: Study, ids: list[int], caller: Caller) -> list[Task]:
-    attack, plan, round = study.experiment.attack, study.plan, caller.context.round
-    strikers = plan.strikers([round]) if attack.sending.poisons else {}
+def _tasks(simulation: Simulation, ids: list[int], caller: Caller) -> list[Task]:
+    attack, roster, round = simulation.experiment.attack, simulation.roster, caller.context.round
+    strikers = roster.strikers([round]) if attack.sending.poisons else {}
     hook = None
     if strikers and attack.training:
         hook = caller.prepare(attack.training)
     return [
-        replace(plan.strike_task(round, strikers[id]), hook=hook)
+        replace(roster.strike_task(round, strikers[id]), hook=hook)
         if id in strikers
-        else plan.honest_task(round, id)
+        else roster.honest_task(round, id)
         for id in ids
     ]
 
 
-def sends_gradients(experiment: Experiment) -> bool:
+def sends_gradients(experiment: ExperimentSettings) -> bool:
     """Gradients that are only saved do not go through a user's `send`, which may keep a count."""
     sending = experiment.attack.sending
     is_harmless = is_built_in(sending) or only_scales(sending)
     return is_harmless or experiment.defence.needs_gradients or experiment.format1
 
 
-def aggregate(study: Study, engine: Engine, state: State, sent: Submissions) -> Decision:
-    experiment, model = study.experiment, study.model
+def aggregate(
+    simulation: Simulation, engine: Engine, state: ServerState, sent: Submissions
+) -> Decision:
+    experiment, workload = simulation.experiment, simulation.workload
     defence: Defence = experiment.defence
     rate, clip, noise = experiment.server_rate, experiment.clip, experiment.noise
     if sent.round <= experiment.warmup.rounds:
         defence, rate, clip, noise = Mean(), experiment.warmup.server_rate, None, 0
 
     def train_on_root() -> np.ndarray:
-        update = engine.train(state.weights, [study.plan.root_task(sent.round)]).updates[0]
+        update = engine.train(state.weights, [simulation.roster.root_task(sent.round)]).updates[0]
         return update if np.isfinite(update).all() else np.zeros_like(update)
 
     def logits(weights: np.ndarray, images: np.ndarray) -> np.ndarray:
@@ -161,15 +165,15 @@ def aggregate(study: Study, engine: Engine, state: State, sent: Submissions) -> 
     context = Context(
         round=sent.round,
         ids=sent.ids,
-        samples=study.plan.sizes[sent.ids],
-        layout=model.layout,
+        samples=simulation.roster.sizes[sent.ids],
+        layout=workload.layout,
         weights=state.weights,
-        compared=slice(None if defence.statistics else model.layout.parameters),
+        compared=slice(None if defence.statistics else workload.layout.parameters),
         random=keyed_random(experiment.seed, "defence", sent.round),
         server_rate=rate,
-        base_lr=model.rule.base_lr,
-        weight_decay=model.rule.weight_decay,
-        image_shape=model.test.image_shape,
+        base_lr=workload.rule.base_lr,
+        weight_decay=workload.rule.weight_decay,
+        image_shape=workload.test.image_shape,
         train_on_root=train_on_root,
         logits=logits,
         gradients=sent.gradients if defence.needs_gradients else None,
@@ -179,16 +183,18 @@ def aggregate(study: Study, engine: Engine, state: State, sent: Submissions) -> 
     )
 
 
-def run_round(study: Study, engine: Engine, state: State) -> Outcome:
+def run_round(simulation: Simulation, engine: Engine, state: ServerState) -> Outcome:
     started = time.perf_counter()
-    sent, traces = train_cohort(study, engine, state)
+    sent, traces = train_cohort(simulation, engine, state)
     received = sent
-    if study.experiment.save_updates:  # The server clips in place; a replay needs the originals.
+    if (
+        simulation.experiment.save_updates
+    ):  # The server clips in place; a replay needs the originals.
         gradients = None if sent.gradients is None else sent.gradients.copy()
         received = replace(sent, updates=sent.updates.copy(), gradients=gradients)
-    decision = aggregate(study, engine, state, received)
+    decision = aggregate(simulation, engine, state, received)
     with np.errstate(invalid="ignore"):
-        after = State(
+        after = ServerState(
             sent.round, decision.weights, decision.weights - state.weights, decision.state
         )
     return Outcome(state, after, sent, traces, decision, time.perf_counter() - started)

@@ -10,7 +10,7 @@ from typing import Callable
 import numpy as np
 
 from fedcaffe.methods.defences import calls
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, State, add_noise
+from fedcaffe.methods.defences.base import Aggregate, Context, Defence, DefenceState, add_noise
 from fedcaffe.methods.matrix import clip_factors, finite_rows, norms, scale_rows
 from fedcaffe.nets.weights import Layout
 from layers.settings import InputError
@@ -23,7 +23,7 @@ STOPPED_BELOW = 0.5
 class Decision:
     weights: np.ndarray
     """The new global model."""
-    state: State
+    state: DefenceState
     update_norms: np.ndarray
     participant_weights: np.ndarray
     distances: np.ndarray
@@ -37,7 +37,7 @@ def decide(
     updates: np.ndarray,
     context: Context,
     defence: Defence,
-    state: State,
+    state: DefenceState,
     clip: float | None = None,
     noise: float = 0,
     strict: bool = True,
@@ -92,7 +92,7 @@ def _aggregate_rows(
     aggregate: Callable[..., Aggregate],
     updates: np.ndarray,
     context: Context,
-    state: State,
+    state: DefenceState,
 ) -> Aggregate:
     """Aggregate some rows only. The others get no weight and no score."""
     gradients = None if context.gradients is None else context.gradients[rows]

@@ -13,7 +13,7 @@ import pytest
 from fedcaffe import RunError, pycaffe
 from fedcaffe.engines import availability, machine
 from fedcaffe.simulation import resources
-from fedcaffe.simulation.round import State, run_round
+from fedcaffe.simulation.round import ServerState, run_round
 from tests.engines.test_training import before_the_classifier
 from tests.simulation.test_plugins import write_plugins
 from tests.support import BODY, ENGINE, ROOT, Case, caffe, inputs, python
@@ -29,16 +29,16 @@ class Memory(Case):
     def peak_and_estimate(self, settings):
         """On a worker of its own, so that only the driver's arrays are traced."""
         settings = {"warmup.rounds": 0, "attack.epochs": 1, **settings}
-        study, engine = self.study(settings, workers=2)
-        state = State.first(study)
+        simulation, engine = self.simulation(settings, workers=2)
+        state = ServerState.first(simulation)
         tracemalloc.start()
         self.addCleanup(tracemalloc.stop)
         for _ in range(2):
-            state = run_round(study, engine, state).state
+            state = run_round(simulation, engine, state).state
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         engine.__exit__()
-        return peak, resources.round_bytes(study.model, study.experiment)
+        return peak, resources.round_bytes(simulation.workload, simulation.experiment)
 
     def test_the_estimate_covers_a_round_and_is_not_far_above_it(self):
         self.project(body=WIDE, train=1100)
@@ -84,7 +84,7 @@ class Limits(Case):
     def test_a_cpu_quota_limits_the_workers(self):
         self.project()
         with mock.patch("joblib.cpu_count", return_value=1):
-            self.assertIn("1 worker", self.study(workers=None)[1].description())
+            self.assertIn("1 worker", self.simulation(workers=None)[1].description())
 
     def test_a_limit_on_address_space_is_met_before_the_run(self):
         self.project()

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 from fedcaffe import RunError
-from fedcaffe.engines.tasks import Request, Schedule, Task
-from fedcaffe.simulation.round import State, run_round
+from fedcaffe.engines.tasks import RateSchedule, Request, Task
+from fedcaffe.simulation.round import ServerState, run_round
 from tests.support import (
     BODY,
     ENGINE,
@@ -37,27 +37,27 @@ def before_the_classifier(layer):
 class LocalTraining(Case):
     def test_a_round_of_full_batch_steps_is_one_step_on_the_pooled_data(self):
         self.project(experiment="rounds: 1\ncohort: 12\ndefence: {weighted: true}")
-        study, engine = self.study({"layers.data": {"batch_size": 256, "holdout": 0}})
-        start = State.first(study)
-        step = run_round(study, engine, start).state.last_step
+        simulation, engine = self.simulation({"layers.data": {"batch_size": 256, "holdout": 0}})
+        start = ServerState.first(simulation)
+        step = run_round(simulation, engine, start).state.last_step
 
         self.write("pooled.prototxt", inputs(data=(256, 1, 8, 8), label=(256,)) + BODY + LOSS)
         self.edit("solver.prototxt", "net.prototxt", "pooled.prototxt")
-        solver, layout = caffe.SGDSolver("solver.prototxt"), study.model.layout
+        solver, layout = caffe.SGDSolver("solver.prototxt"), simulation.workload.layout
         (self.folder / "start").write_bytes(layout.to_caffemodel(start.weights))
         solver.net.copy_from("start")
-        solver.net.blobs["data"].data[...] = study.source.images / 255
-        solver.net.blobs["label"].data[...] = study.source.labels
+        solver.net.blobs["data"].data[...] = simulation.source.images / 255
+        solver.net.blobs["label"].data[...] = simulation.source.labels
         solver.step(1)
         pooled = {name: [blob.data for blob in blobs] for name, blobs in solver.net.params.items()}
         self.assert_close(step, layout.from_blobs(pooled, "") - start.weights)
 
     def test_neither_momentum_nor_an_attackers_rate_leaks(self):
         self.project(body=UNIT_GRADIENT)
-        study, engine = self.study({"solver": {"base_lr": 0.1, "weight_decay": 0}})
-        weights = study.initial_weights()
+        simulation, engine = self.simulation({"solver": {"base_lr": 0.1, "weight_decay": 0}})
+        weights = simulation.initial_weights()
         kept = weights.copy()
-        strike = Task(1, 2, 1, part=0, schedule=Schedule(0.5, ()))
+        strike = Task(1, 2, 1, part=0, schedule=RateSchedule(0.5, ()))
         tasks = [Task(1, 0, 1), Task(1, 1, 1), strike, Task(1, 3, 1), Task(1, 4, 2)]
         moved = [engine.train(weights, [task]).updates[0, -1] for task in tasks]
         assert_allclose(moved, [-0.1, -0.1, -0.5, -0.1, -0.29], rtol=1e-6)
@@ -65,18 +65,19 @@ class LocalTraining(Case):
 
     def test_an_attackers_rate_falls_and_its_momentum_with_it_unless_told_not_to(self):
         self.project(body=UNIT_GRADIENT)
-        study, engine = self.study(
+        simulation, engine = self.simulation(
             {"solver.weight_decay": 0, "attack": {"epochs": 6, "rate": 0.05}}
         )
-        attacker = study.plan.attackers[0]
-        batches = -(-study.plan.sizes[attacker.id] // 8)
+        attacker = simulation.roster.attackers[0]
+        batches = -(-simulation.roster.sizes[attacker.id] // 8)
         self.assertEqual(
-            study.plan.strike_task(2, attacker).schedule, (0.05, (2 * batches, 5 * batches), True)
+            simulation.roster.strike_task(2, attacker).schedule,
+            (0.05, (2 * batches, 5 * batches), True),
         )
         moves = {True: 1 + 0.1 * 1.9 + 0.01 * 2.71, False: 1 + (0.9 + 0.1) + (0.9 + 0.01)}
         for drops in (True, False, True):
-            task = Task(1, 0, 3, schedule=Schedule(1, (1, 2), drops), gradients=True)
-            trained = engine.train(study.initial_weights(), [task])
+            task = Task(1, 0, 3, schedule=RateSchedule(1, (1, 2), drops), gradients=True)
+            trained = engine.train(simulation.initial_weights(), [task])
             assert_allclose(trained.updates[0, -1], -moves[drops], rtol=1e-6)
             assert_allclose(trained.gradients[0, -1], 3)
 
@@ -86,9 +87,9 @@ class LocalTraining(Case):
 
         def trained(batch_size, **solver):
             settings = {"layers.data": {**equal, "batch_size": batch_size}, "local_epochs": 2}
-            study, engine = self.study({**settings, "solver": solver})
-            task = replace(study.plan.honest_task(1, 0), gradients=True)
-            return engine.train(study.initial_weights(), [task])
+            simulation, engine = self.simulation({**settings, "solver": solver})
+            task = replace(simulation.roster.honest_task(1, 0), gradients=True)
+            return engine.train(simulation.initial_weights(), [task])
 
         for iter_size, batch_size in ((16, 24), (2, 16)):
             found, expected = trained(8, iter_size=iter_size), trained(batch_size)
@@ -110,32 +111,34 @@ class LocalTraining(Case):
         )
         self.project(body=NORMED_BODY)
         data = {"partition": "ragged:Ragged", "participants": 4, "batch_size": 64}
-        study, engine = self.study({"layers.data": data})
-        tasks = [study.plan.honest_task(1, participant) for participant in range(4)]
-        trained = engine.train(study.initial_weights(), tasks)
+        simulation, engine = self.simulation({"layers.data": data})
+        tasks = [simulation.roster.honest_task(1, participant) for participant in range(4)]
+        trained = engine.train(simulation.initial_weights(), tasks)
         self.assertEqual(
             [trace[:, 2].tolist() for trace in trained.traces], [[1], [63], [64], [64, 1]]
         )
         self.assertTrue(np.isfinite(trained.updates).all())
-        alone = self.study({"layers.data": data})[1].train(study.initial_weights(), tasks[:1])
+        alone = self.simulation({"layers.data": data})[1].train(
+            simulation.initial_weights(), tasks[:1]
+        )
         np.testing.assert_array_equal(alone.updates[0], trained.updates[0])
 
     def test_batch_norm_moves_a_tenth_of_the_way_to_the_batchs_statistics(self):
         norm = 'layer { name: "bn" type: "BatchNorm" bottom: "data" top: "even" batch_norm_param { moving_average_fraction: 0.9 } }\n'
         self.project(body=norm + BODY.replace('bottom: "data"', 'bottom: "even"'))
-        study, engine = self.study({"layers.data.batch_size": 256})
-        pixels = study.source.pixels(study.source.shares[0])
-        update = engine.train(study.initial_weights(), [Task(1, 0, 1)]).updates[0]
+        simulation, engine = self.simulation({"layers.data.batch_size": 256})
+        pixels = simulation.source.pixels(simulation.source.shares[0])
+        update = engine.train(simulation.initial_weights(), [Task(1, 0, 1)]).updates[0]
         assert_allclose(
             update[-2:], [0.1 * pixels.mean(), 0.1 * (pixels.var(ddof=1) - 1)], rtol=1e-4
         )
 
     def test_training_leaves_the_evaluated_model_alone(self):
         self.project(body=NORMED_BODY)
-        study, engine = self.study()
-        weights, request = study.initial_weights(), Request(np.arange(30))
+        simulation, engine = self.simulation()
+        weights, request = simulation.initial_weights(), Request(np.arange(30))
         before = engine.logits(weights, [request])
-        engine.train(weights, [replace(study.plan.honest_task(1, 0), steps=5)])
+        engine.train(weights, [replace(simulation.roster.honest_task(1, 0), steps=5)])
         np.testing.assert_array_equal(engine.logits(weights, [request]), before)
 
 
@@ -163,19 +166,21 @@ class UsersLayers(Case):
         for top in ("", 'top: "count"'):
             wiring = f'name: "count" type: "Python" bottom: "fc" bottom: "label" {top}'
             self.project(body=BODY + f"layer {{ {wiring} {python} }}\n")
-            study, engine = self.study()
-            weights, log = study.initial_weights(), self.write("confusions", "")
-            engine.train(weights, [study.plan.honest_task(1, 0)])
+            simulation, engine = self.simulation()
+            weights, log = simulation.initial_weights(), self.write("confusions", "")
+            engine.train(weights, [simulation.roster.honest_task(1, 0)])
             seen = np.loadtxt(log, int)[:, 0]
-            self.assertEqual(sorted(seen), sorted(study.source.labels[study.source.shares[0]]))
+            self.assertEqual(
+                sorted(seen), sorted(simulation.source.labels[simulation.source.shares[0]])
+            )
             log.write_text("")
-            request = Request(np.arange(20), (None, -1), study.model.poison)
+            request = Request(np.arange(20), (None, -1), simulation.workload.poison)
             logits = engine.logits(weights, [request])[0]
             labels, predicted = np.loadtxt(log, int).T
             self.assertEqual(labels.tolist(), [0, 1, 2, 3] * 5 + [2] * 20)
             np.testing.assert_array_equal(predicted, logits.argmax(2).ravel())
             self.project()
-            self.assert_close(logits, self.study()[1].logits(weights, [request])[0])
+            self.assert_close(logits, self.simulation()[1].logits(weights, [request])[0])
 
     def test_an_exception_from_setup_is_bad_input(self):
         self.project(body=before_the_classifier(user_layer("FailsInSetup", "pool", "mine")))

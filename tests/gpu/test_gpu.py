@@ -12,7 +12,7 @@ class OnTheGpu(Case):
         settings["attack.training"] = ["distance", "neurotoxin", "projection"]
         for body in (BODY, small_resnet()):
             self.project(body=body, side=16)
-            start = self.study(settings)[0].initial_weights()
+            start = self.simulation(settings)[0].initial_weights()
             cpu = self.train(settings)
             gpu = self.train(
                 {**settings, "report": True}, gpu=os.environ["FEDCAFFE_TEST_GPU"], workers=2

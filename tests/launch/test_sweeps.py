@@ -15,7 +15,7 @@ from fedcaffe.config import presets
 from fedcaffe.engines.engine import Engine
 from fedcaffe.launch.sweeps.grid import read_sweep
 from fedcaffe.runs.files import read_table
-from fedcaffe.simulation.study import prepare
+from fedcaffe.simulation.setup import prepare
 from tests.runs.test_run_folder import contents
 from tests.simulation.test_plugins import SETTINGS, write_plugins
 from tests.support import ROOT, Case, write_project
@@ -108,7 +108,7 @@ class Sweeps(Case):
             "solver: .\nset: {cohort: 9, defence.assumed_attackers: 3}\ngrid: {defence.name: [krum, dnc]}",
         )
         grid = read_sweep("s.yaml")
-        defences = [grid.definition(cell, None).experiment.defence for cell in grid.cells()]
+        defences = [grid.project(cell, None).experiment.defence for cell in grid.cells()]
         self.assertEqual(
             [(each.name, each.assumed_attackers) for each in defences], [("krum", 3), ("dnc", 3)]
         )
@@ -124,7 +124,7 @@ class Sweeps(Case):
         for name in presets.sweep_names():
             grid = read_sweep(name, seeds=[1], settings={"layers.data.dataset": "mnist_sample"})
             for cell in grid.cells():
-                self.assertTrue(prepare(grid.definition(cell, None), Engine()).plan.sizes.any())
+                self.assertTrue(prepare(grid.project(cell, None), Engine()).roster.sizes.any())
 
 
 # A network, process and mount namespace of the test's own. All in it ends with the script.

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedcaffe import Run
-from fedcaffe.config.files import load_definition
+from fedcaffe.config.project import read_project
 from fedcaffe.runs.files import read_table
 from tests.runs import old_rules
 from tests.simulation.test_reference import write_flat
@@ -74,8 +74,8 @@ class Format1(Case):
         )
 
     def test_a_dba_file_keeps_the_partition_that_it_began_with(self):
-        definition = load_definition(None, write_flat(), train_warmup=True, format1=True)
-        self.assertNotIn("dba", definition.net.message.layer[0].python_param.param_str)
+        project = read_project(None, write_flat(), train_warmup=True, format1=True)
+        self.assertNotIn("dba", project.net.message.layer[0].python_param.param_str)
 
     def test_a_later_format_is_refused(self):
         self.write("run/run.json", json.dumps({"format": 3}))

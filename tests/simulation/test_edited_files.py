@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedcaffe.config.files import load_definition
+from fedcaffe.config.project import read_project
 from tests.engines.agreement.cases import layer
 from tests.layers.test_datasets import write_idx
 from tests.support import BODY, FEED, LOSS, Case, final_weights, python, tiny_arrays, write_project
@@ -195,29 +195,32 @@ class OrdinaryFiles(Case):
 class Overrides(Case):
     def test_numpys_numbers_are_numbers(self):
         self.project()
-        study, _ = self.study({"layers.data.alpha": np.float64(3), "cohort": np.int64(2)})
-        self.assertEqual((study.model.train.data.alpha, study.experiment.cohort), (3, 2))
+        simulation, _ = self.simulation({"layers.data.alpha": np.float64(3), "cohort": np.int64(2)})
+        self.assertEqual(
+            (simulation.workload.train.data.alpha, simulation.experiment.cohort), (3, 2)
+        )
 
     def test_another_name_drops_the_old_options(self):
         self.project(experiment="defence: {name: rfa, steps: 3}")
         self.assertEqual(
-            load_definition(".", settings={"defence.floor": 1}).experiment.defence.steps, 3
+            read_project(".", settings={"defence.floor": 1}).experiment.defence.steps, 3
         )
         settings = {"defence.assumed_attackers": 2, "defence.name": "krum"}
         self.assertEqual(
-            load_definition(".", settings=settings).experiment.defence.assumed_attackers, 2
+            read_project(".", settings=settings).experiment.defence.assumed_attackers, 2
         )
 
     def test_a_name_in_both_phases_is_the_train_layer_but_the_data_set_is_shared(self):
         self.project()
         write_idx("other", tiny_arrays(64, 12))
-        study, _ = self.study(
+        simulation, _ = self.simulation(
             {"layers.data": {"batch_size": 5, "dataset": "mnist", "root": "other"}}
         )
         self.assertEqual(
-            (study.model.train.data.batch_size, study.model.test.data.batch_size), (5, 25)
+            (simulation.workload.train.data.batch_size, simulation.workload.test.data.batch_size),
+            (5, 25),
         )
-        self.assertEqual(len(study.test_source.labels), 12)
+        self.assertEqual(len(simulation.test_source.labels), 12)
 
 
 CAPPED = """

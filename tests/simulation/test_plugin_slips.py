@@ -167,10 +167,10 @@ class WhatIsAllowed(PluginCase):
 
     def test_a_partition_gets_the_images_that_it_chose_beside_a_holdout(self):
         chosen = self.plugin("split", "return np.arange(16, 256).reshape(count, -1)")
-        source = self.study(chosen)[0].source
+        source = self.simulation(chosen)[0].source
         np.testing.assert_array_equal(source.shares, np.arange(16, 256).reshape(12, -1))
         np.testing.assert_array_equal(source.root_set, np.arange(16))
         everything = self.plugin("split", "return np.array_split(np.arange(len(labels)), count)")
-        source = self.study(everything)[0].source
+        source = self.simulation(everything)[0].source
         for share, wanted in zip(source.shares, np.array_split(np.arange(256), 12)):
             np.testing.assert_array_equal(share, np.setdiff1d(wanted, source.root_set))

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from fedcaffe.config.files import load_definition
 from fedcaffe.config.overrides import parse_assignments
+from fedcaffe.config.project import read_project
 from fedcaffe.runs.files import read_table
 from fedcaffe.runs.resolved import flat_settings
 from tests.layers.test_datasets import write_idx
@@ -38,7 +38,7 @@ def write_flat(**changes):
 
 class FlatSettings(Case):
     def settings(self, **changes):
-        return flat_settings(load_definition(None, write_flat(**changes), train_warmup=True))
+        return flat_settings(read_project(None, write_flat(**changes), train_warmup=True))
 
     def assert_has(self, settings, expected):
         self.assertEqual({key: settings.get(key) for key in expected}, expected)
@@ -79,9 +79,9 @@ class FlatSettings(Case):
         errors = self.command("check", "--params", forked)[2]
         self.assertIn("unknown keys 'defense', 'krum_f', 'my_flag'", errors)
         given = parse_assignments(shlex.split(errors.partition("--set ")[2]))
-        definition = load_definition(None, forked, given, train_warmup=True)
-        self.assertIn("krum_f", definition.notices[0])
-        self.assertEqual(flat_settings(definition), self.settings())
+        project = read_project(None, forked, given, train_warmup=True)
+        self.assertIn("krum_f", project.notices[0])
+        self.assertEqual(flat_settings(project), self.settings())
         self.assert_refused(["check", "--params", forked, "--set", "ignore_keys=lr"], "not ignored")
 
     def test_a_run_writes_its_result_files(self):

@@ -4,25 +4,23 @@ import numpy as np
 import psutil
 
 from fedcaffe.config import presets
-from fedcaffe.config.files import load_definition
+from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
-from fedcaffe.simulation.round import State, run_round, train_cohort
+from fedcaffe.simulation.round import ServerState, run_round, train_cohort
 from fedcaffe.simulation.scores import Scores
-from fedcaffe.simulation.study import prepare
+from fedcaffe.simulation.setup import prepare
 from tests.support import Case, final_weights
 
 
 class Plans(Case):
-    def plan(self, params=None, **settings):
+    def roster(self, params=None, **settings):
         settings = {"layers.data.participants": 100, "cohort": 10, **settings}
-        definition = load_definition(
-            "mnist", params, {"layers.data.dataset": "mnist_sample", **settings}
-        )
-        return prepare(definition, Engine()).plan
+        project = read_project("mnist", params, {"layers.data.dataset": "mnist_sample", **settings})
+        return prepare(project, Engine()).roster
 
     def test_the_papers_schedules(self):
         def schedule(params):
-            return [(each.part, list(each.rounds[:3])) for each in self.plan(params).attackers]
+            return [(each.part, list(each.rounds[:3])) for each in self.roster(params).attackers]
 
         self.assertEqual(schedule(None), [(0, [12]), (1, [14]), (2, [16]), (3, [18])])
         self.assertEqual(schedule("centralized"), [(-1, [18])])
@@ -33,42 +31,48 @@ class Plans(Case):
     def test_every_presets_experiments_load(self):
         for preset in presets.preset_names():
             counts = {
-                file.stem: load_definition(preset, file).experiment.attack.count
+                file.stem: read_project(preset, file).experiment.attack.count
                 for file in (presets.FOLDER / preset).glob("*.yaml")
             }
             expected = {"clean": 0, "experiment": 4, "multi_shot": 4, "centralized": 1}
             self.assertEqual(counts, {**expected, "centralized_multi_shot": 1})
 
     def test_attackers_hold_about_the_mean_and_strike_on_schedule(self):
-        plan = self.plan()
-        distances = np.abs(plan.sizes - plan.sizes.mean())
-        self.assertEqual([distances[each.id] for each in plan.attackers], sorted(distances)[:4])
-        for attacker, round in zip(plan.attackers, (12, 14, 16, 18)):
-            cohort = plan.cohort(plan.span(round))
+        roster = self.roster()
+        distances = np.abs(roster.sizes - roster.sizes.mean())
+        self.assertEqual([distances[each.id] for each in roster.attackers], sorted(distances)[:4])
+        for attacker, round in zip(roster.attackers, (12, 14, 16, 18)):
+            cohort = roster.cohort(roster.span(round))
             self.assertEqual((len(set(cohort)), attacker.id in cohort), (10, True))
         self.assertEqual(
-            [round for round in range(1, 71) if plan.strikers([round])], [12, 14, 16, 18]
+            [round for round in range(1, 71) if roster.strikers([round])], [12, 14, 16, 18]
         )
 
     def test_drawn_at_random_they_are_0_4_a_round(self):
-        plan = self.plan("multi_shot", cohort_mode="random")
-        ids = {each.id for each in plan.attackers}
-        counts = [len(ids.intersection(plan.cohort(plan.span(round)))) for round in range(11, 3011)]
+        roster = self.roster("multi_shot", cohort_mode="random")
+        ids = {each.id for each in roster.attackers}
+        counts = [
+            len(ids.intersection(roster.cohort(roster.span(round)))) for round in range(11, 3011)
+        ]
         self.assertAlmostEqual(np.mean(counts), 0.4, delta=0.035)
 
     def test_a_fixed_cohort(self):
-        plan = self.plan(cohort_mode="fixed", cohort_ids=[9, 5, 7, 3, 1])
+        roster = self.roster(cohort_mode="fixed", cohort_ids=[9, 5, 7, 3, 1])
         self.assertEqual(
-            {tuple(plan.cohort(plan.span(round))) for round in (1, 12, 50)}, {(1, 3, 5, 7, 9)}
+            {tuple(roster.cohort(roster.span(round))) for round in (1, 12, 50)}, {(1, 3, 5, 7, 9)}
         )
-        self.assertLessEqual({each.id for each in plan.attackers}, {1, 3, 5, 7, 9})
+        self.assertLessEqual({each.id for each in roster.attackers}, {1, 3, 5, 7, 9})
 
     def test_empty_participants_are_reported_and_never_drawn(self):
         self.project()
-        study, _ = self.study({"layers.data": {"alpha": 0.01, "participants": 100}})
-        empty = set(np.flatnonzero(study.plan.sizes == 0))
-        self.assertIn(f"{len(empty)} participants hold no images", " ".join(study.notices()))
-        drawn = {id for round in range(1, 200) for id in study.plan.cohort(study.plan.span(round))}
+        simulation, _ = self.simulation({"layers.data": {"alpha": 0.01, "participants": 100}})
+        empty = set(np.flatnonzero(simulation.roster.sizes == 0))
+        self.assertIn(f"{len(empty)} participants hold no images", " ".join(simulation.notices()))
+        drawn = {
+            id
+            for round in range(1, 200)
+            for id in simulation.roster.cohort(simulation.roster.span(round))
+        }
         self.assertEqual(drawn, set(range(100)) - empty)
 
 
@@ -151,11 +155,13 @@ class Rounds(Case):
             "warmup.rounds": 0,
             "attack": {"rounds": [[2], []], "sending": "scale"},
         }
-        study, engine = self.study(settings)
-        state, attacker = State.first(study), study.plan.attackers[0]
-        sent, _ = train_cohort(study, engine, state)
-        first = engine.train(state.weights, [study.plan.honest_task(1, attacker.id)]).updates[0]
-        strike = replace(study.plan.strike_task(2, attacker), start=state.weights + first)
+        simulation, engine = self.simulation(settings)
+        state, attacker = ServerState.first(simulation), simulation.roster.attackers[0]
+        sent, _ = train_cohort(simulation, engine, state)
+        first = engine.train(
+            state.weights, [simulation.roster.honest_task(1, attacker.id)]
+        ).updates[0]
+        strike = replace(simulation.roster.strike_task(2, attacker), start=state.weights + first)
         second = engine.train(state.weights, [strike]).updates[0]
         self.assert_close(sent.updates[sent.striking][0], first + 100 * second, 1e-6)
         self.assertEqual([row["round"] for row in self.train(settings).metrics], [2, 4])
@@ -168,11 +174,11 @@ class Rounds(Case):
 
     def test_memory_is_flat_over_200_rounds_with_500_participants(self):
         self.project(train=1000, side=32)
-        study, engine = self.study(
+        simulation, engine = self.simulation(
             {"layers.data.participants": 500, "cohort": 3, "attack.epochs": 2}
         )
-        state, sizes = State.first(study), []
+        state, sizes = ServerState.first(simulation), []
         for _ in range(200):
-            state = run_round(study, engine, state).state
+            state = run_round(simulation, engine, state).state
             sizes.append(psutil.Process().memory_info().rss)
         self.assertLess(sizes[-1] - sizes[20], 4 * 2**20)

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from fedcaffe.config.files import MAX_EXTENDS, load_definition
+from fedcaffe.config.project import MAX_EXTENDS, read_project
 from fedcaffe.engines.engine import Engine
-from fedcaffe.simulation.study import prepare
+from fedcaffe.simulation.setup import prepare
 from tests.support import ENGINE, Case
 
 CHECK = ["check", "--solver", "solver.prototxt"]
@@ -45,7 +45,7 @@ class Fields(Case):
         self.assertIn("TEST data layer's flip has no effect", errors)
 
     def test_a_preset_draws_none(self):
-        self.assertEqual(prepare(load_definition("demo"), Engine()).warnings(), [])
+        self.assertEqual(prepare(read_project("demo"), Engine()).warnings(), [])
 
     def test_stack_is_applied_or_refused(self):
         self.project()

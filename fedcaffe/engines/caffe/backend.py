@@ -13,10 +13,10 @@ from fedcaffe.engines.tasks import RATE_DROP, Request, Task, Trained
 from fedcaffe.nets.caffemodel import blob_values, fill_blob
 from fedcaffe.nets.graph import blob_name
 from fedcaffe.nets.logits import predictions
-from fedcaffe.nets.model import Model
 from fedcaffe.nets.prototxt import parse, to_text
 from fedcaffe.nets.schema import TEST, pb
 from fedcaffe.nets.weights import Layout
+from fedcaffe.nets.workload import Workload
 from layers.batches import Source
 
 _DRIVERS_FIELDS = (
@@ -44,14 +44,14 @@ class _Solver:
     """One solver for many tasks: Caffe never frees a Python layer, and is slow to build a net."""
 
     def __init__(
-        self, caffe: Any, model: Model, rate: float | None, uneven: bool, prefix: Path
+        self, caffe: Any, workload: Workload, rate: float | None, uneven: bool, prefix: Path
     ) -> None:
         """Caffe's `iter_size` is fixed, so `uneven` steps are summed, clipped and averaged here."""
-        self._model, self._prefix, self._uneven = model, prefix, uneven
-        settings = parse(model.solver_text, pb.SolverParameter(), "the solver")
+        self._workload, self._prefix, self._uneven = workload, prefix, uneven
+        settings = parse(workload.solver_text, pb.SolverParameter(), "the solver")
         for field in _DRIVERS_FIELDS:
             settings.ClearField(field)
-        parse(model.train.text, settings.net_param, "the net")
+        parse(workload.train.text, settings.net_param, "the net")
         settings.snapshot_prefix = str(prefix)
         if uneven:
             settings.iter_size, settings.clip_gradients = 1, -1
@@ -68,7 +68,7 @@ class _Solver:
         self._fresh_state = prefix.with_suffix(".fresh")
         self._fresh_state.write_bytes(fresh.SerializeToString())
         self._remove_snapshot()
-        layout = model.layout
+        layout = workload.layout
         self._learned = {
             key: (layout.entries[key], blob)
             for name, layer in layout.layers.items()
@@ -80,7 +80,7 @@ class _Solver:
     def guard_max_pooling(self) -> None:
         """On the CPU, a window of NaNs has its maximum at index -1, and backward writes there."""
         pools = [
-            node for node in self._model.train.graph.nodes if node.attrs.get("method") == "MAX"
+            node for node in self._workload.train.graph.nodes if node.attrs.get("method") == "MAX"
         ]
         order = list(self.net.layer_dict)
         self._pool_tops = {order.index(node.name): blob_name(node.outputs[0]) for node in pools}
@@ -133,13 +133,13 @@ class _Solver:
             task.hook.adjust(gradient, self._gather("data") - self._start)
         self._summed[: len(gradient)] += gradient
         if self._uneven:
-            bound, length = self._model.rule.clip_gradients, np.linalg.norm(gradient) * passes
+            bound, length = self._workload.rule.clip_gradients, np.linalg.norm(gradient) * passes
             self._scatter("diff", gradient * (bound / length if 0 <= bound < length else 1))
         elif task.hook:
             self._scatter("diff", gradient * passes)
 
     def run(self, task: Task, weights: np.ndarray) -> Trained:
-        side, layout = self._model.train, self._model.layout
+        side, layout = self._workload.train, self._workload.layout
         self._task, self._start = task, weights[: layout.parameters]
         self._summed = np.zeros_like(weights)
         self.solver.restore(str(self._fresh_state))
@@ -149,7 +149,7 @@ class _Solver:
             self.net.layer_dict[side.poison_layer.name].set_part(task.part)
         trace = np.full((task.steps, 3), (np.nan, 0, 1))
         try:
-            for step, passes in enumerate(task.passes(self._model.rule.iter_size)):
+            for step, passes in enumerate(task.passes(self._workload.rule.iter_size)):
                 self._passes = passes
                 self._step(task, step)
                 trace[step] = self._last_batch()
@@ -160,7 +160,7 @@ class _Solver:
 
     def _step(self, task: Task, step: int) -> None:
         if task.schedule and step in task.schedule.drops:
-            factor = task.schedule.momentum_factor(step, self._model.rule)
+            factor = task.schedule.momentum_factor(step, self._workload.rule)
             self._set_stage(task.schedule.stage(step), factor)
         self.solver.step(1)
         if task.hook:
@@ -169,7 +169,7 @@ class _Solver:
             self._scatter("data", self._start + update)
 
     def _last_batch(self) -> tuple[float, int, int]:
-        side, blobs = self._model.train, self.net.blobs
+        side, blobs = self._workload.train, self.net.blobs
         losses = side.graph.losses().items()
         loss = sum(weight * blobs[blob_name(value)].data.sum() for value, weight in losses)
         labels = blobs[blob_name(side.labels)].data.ravel()
@@ -178,8 +178,8 @@ class _Solver:
 
 
 class CaffeBackend:
-    def __init__(self, caffe: Any, model: Model, gpu: int | None) -> None:
-        self._caffe, self._model, self._on_cpu = caffe, model, gpu is None
+    def __init__(self, caffe: Any, workload: Workload, gpu: int | None) -> None:
+        self._caffe, self._workload, self._on_cpu = caffe, workload, gpu is None
         if gpu is None:
             caffe.set_mode_cpu()
         else:
@@ -187,14 +187,14 @@ class CaffeBackend:
             caffe.set_mode_gpu()
         self._scratch = tempfile.TemporaryDirectory(prefix="fedcaffe-")
         self._solvers: dict[tuple[float | None, bool], _Solver] = {}
-        self._test_source = Source(model.test.data, training=False)
+        self._test_source = Source(workload.test.data, training=False)
         self._test_net: Any = None
 
     def _solver(self, rate: float | None, uneven: bool = False) -> _Solver:
         key = rate, uneven
         if key not in self._solvers:
             prefix = Path(self._scratch.name, f"solver{len(self._solvers)}")
-            self._solvers[key] = _Solver(self._caffe, self._model, rate, uneven, prefix)
+            self._solvers[key] = _Solver(self._caffe, self._workload, rate, uneven, prefix)
             if self._on_cpu:
                 self._solvers[key].guard_max_pooling()
         return self._solvers[key]
@@ -207,27 +207,27 @@ class CaffeBackend:
         self._test_net_is_current = False
         parts = []
         for task in tasks:
-            iter_size = self._model.rule.iter_size
+            iter_size = self._workload.rule.iter_size
             uneven = min(task.passes(iter_size)) < iter_size
             solver = self._solver(task.schedule.rate if task.schedule else None, uneven)
-            self._caffe.set_random_seed(task.seed(self._model.seed))
+            self._caffe.set_random_seed(task.seed(self._workload.seed))
             with np.errstate(all="ignore"):  # The server reports a participant that diverged.
                 parts.append(solver.run(task, self._weights if task.start is None else task.start))
         return Trained.joined(parts, range(len(tasks)))
 
     def _current_test_net(self) -> Any:
-        trainer, side = self._solver(None).net, self._model.test
+        trainer, side = self._solver(None).net, self._workload.test
         if self._test_net is None:
             self._test_net = load_net(self._caffe, side.net_to_logits(side.observers()), TEST)
             self._test_net.share_with(trainer)
         if not self._test_net_is_current:
-            write_weights(trainer, self._model.layout, self._weights)
+            write_weights(trainer, self._workload.layout, self._weights)
             self._test_net_is_current = True
         return self._test_net
 
     def logits(self, request: Request) -> np.ndarray:
-        side, net = self._model.test, self._current_test_net()
-        self._caffe.set_random_seed(self._model.seed)
+        side, net = self._workload.test, self._current_test_net()
+        self._caffe.set_random_seed(self._workload.seed)
         poison = net.layer_dict[side.poison_layer.name] if side.poison_layer else None
         if poison and request.poison:
             poison.set_settings(request.poison)

@@ -10,8 +10,8 @@ import numpy as np
 from fedcaffe.engines.caffe.probe import load_net
 from fedcaffe.nets.graph import Node, blob_name
 from fedcaffe.nets.logits import predictions
-from fedcaffe.nets.model import Model, Side
 from fedcaffe.nets.schema import TEST
+from fedcaffe.nets.workload import Side, Workload
 from layers.bilinear import upsample
 
 
@@ -31,9 +31,9 @@ def _feature_layer(side: Side) -> Node | None:
 
 
 def attention(
-    caffe: Any, model: Model, weights: Path, images: np.ndarray, part: int | None
+    caffe: Any, workload: Workload, weights: Path, images: np.ndarray, part: int | None
 ) -> Attention | None:
-    side = model.test
+    side = workload.test
     features = _feature_layer(side)
     if features is None:
         return None

@@ -14,7 +14,7 @@ from fedcaffe.engines.pytorch.learners import Finished
 from fedcaffe.engines.pytorch.training import Trainer
 from fedcaffe.engines.tasks import Request, Task, Trained
 from fedcaffe.errors import RunError
-from fedcaffe.nets.model import Model
+from fedcaffe.nets.workload import Workload
 from layers.settings import InputError
 
 _LARGEST_STACK = 128
@@ -23,24 +23,24 @@ _WIDE_EVALUATION_BYTES = 2**32
 
 
 class TorchBackend:
-    def __init__(self, model: Model, device: torch.device, stack: bool) -> None:
-        self._model, self._device = model, device
+    def __init__(self, workload: Workload, device: torch.device, stack: bool) -> None:
+        self._workload, self._device = workload, device
         on_gpu = device.type == "cuda"
-        lanes = Lanes(model, device, _MOST_LANES) if on_gpu and not stack else None
+        lanes = Lanes(workload, device, _MOST_LANES) if on_gpu and not stack else None
         self._trainer: Any = lanes
         self.stack_size = 1
         if not (lanes and lanes.can_run):
-            self._trainer = trainer = Trainer(model, device, stack)
+            self._trainer = trainer = Trainer(workload, device, stack)
             self.stack_size = _LARGEST_STACK if trainer.can_stack else 1
-        if stack and model.stack and self.stack_size == 1:
+        if stack and workload.stack and self.stack_size == 1:
             raise InputError(
                 "stack: true needs a net without Python layers of your own that keeps the rows "
                 "of a batch apart, and a trigger that is a stamp; remove the setting"
             )
-        self._evaluator = Evaluator(model, device)
-        self.batch_size = model.test.data.batch_size
+        self._evaluator = Evaluator(workload, device)
+        self.batch_size = workload.test.data.batch_size
         if (stack or on_gpu) and self._evaluator.batches_are_free():
-            self.batch_size *= max(_WIDE_EVALUATION_BYTES // model.test.activation_bytes(), 1)
+            self.batch_size *= max(_WIDE_EVALUATION_BYTES // workload.test.activation_bytes(), 1)
 
     def load(self, weights: np.ndarray) -> None:
         self._weights = torch.tensor(weights, device=self._device)
@@ -53,7 +53,7 @@ class TorchBackend:
 
     def train_on_device(self, tasks: Sequence[Task]) -> Trained:
         """As `train`, with the matrices left as tensors."""
-        with devices.arithmetic(self._device, self._model.precision):
+        with devices.arithmetic(self._device, self._workload.precision):
             if isinstance(self._trainer, Lanes):
                 return _trained(tasks, self._in_lanes(tasks))
             return self._in_stacks(tasks)
@@ -85,7 +85,7 @@ class TorchBackend:
             self._evaluator_is_current = True
         while True:
             try:
-                with devices.arithmetic(self._device, self._model.precision):
+                with devices.arithmetic(self._device, self._workload.precision):
                     return self._evaluator.logits(request, self.batch_size).cpu().numpy()
             except RuntimeError as error:
                 size = min(self.batch_size, len(request.images))

@@ -17,22 +17,22 @@ from fedcaffe.engines.pytorch.regions import Box, Patch
 from fedcaffe.engines.pytorch.rewrite import evaluation_params
 from fedcaffe.engines.tasks import Request
 from fedcaffe.nets.graph import Node
-from fedcaffe.nets.model import Model
 from fedcaffe.nets.schema import TEST
+from fedcaffe.nets.workload import Workload
 from layers.poison import Poisoner, PoisonSettings
 
 _Stamp = Optional[tuple[Optional[Box], Tensor, Tensor]]
 
 
 class Evaluator:
-    def __init__(self, model: Model, device: torch.device) -> None:
-        self._model, self._device, self._side = model, device, model.test
-        planar = devices.is_planar(device, model.precision)
-        self._program = Program(model.test, [model.test.logits], device, TEST, planar)
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self._workload, self._device, self._side = workload, device, workload.test
+        planar = devices.is_planar(device, workload.precision)
+        self._program = Program(workload.test, [workload.test.logits], device, TEST, planar)
         on_cpu = device.type == "cpu"
-        self._packing = Packing(model.layout) if on_cpu else Aligned(model.layout, device)
-        self._data = DeviceData(model.test.data, False, device)
-        self._is_observed = bool(model.test.observers())
+        self._packing = Packing(workload.layout) if on_cpu else Aligned(workload.layout, device)
+        self._data = DeviceData(workload.test.data, False, device)
+        self._is_observed = bool(workload.test.observers())
         self._poisoner: Poisoner | None = None
         self._stamps: dict[int, _Stamp] = {}
 
@@ -48,11 +48,11 @@ class Evaluator:
 
     @torch.no_grad()
     def logits(self, request: Request, batch_size: int) -> Tensor:
-        torch.manual_seed(self._model.seed)
+        torch.manual_seed(self._workload.seed)
         self._use(request.poison)
         given = torch.as_tensor(request.images).to(self._device, non_blocking=True)
         results = []
-        with devices.autocast(self._device, self._model.precision):
+        with devices.autocast(self._device, self._workload.precision):
             for rows in given.split(batch_size):
                 batch = (
                     self._data.batch(rows) if rows.ndim == 1 else (rows, rows.new_zeros(len(rows)))

@@ -23,7 +23,7 @@ from fedcaffe.engines.pytorch.objective import Objective, Stamp
 from fedcaffe.engines.pytorch.packing import Aligned
 from fedcaffe.engines.pytorch.scripts import Script, script_for
 from fedcaffe.engines.tasks import Task
-from fedcaffe.nets.model import Model
+from fedcaffe.nets.workload import Workload
 
 _PAGE = 256
 """Passes whose batches are sent to the device together."""
@@ -66,13 +66,13 @@ class _Graphs:
 class _Lane:
     def __init__(
         self,
-        model: Model,
+        workload: Workload,
         objective: Objective,
         learners: Learners,
         size: int,
         device: torch.device,
     ) -> None:
-        self._model, self._objective, self._learners = model, objective, learners
+        self._workload, self._objective, self._learners = workload, objective, learners
         self._size, self._device = size, device
         self.graphs = _Graphs(device)
         self._blobs = learners.blobs(0)
@@ -94,9 +94,9 @@ class _Lane:
         self._set_stamp(task)
         generator = self._masks and torch.Generator(self._device)
         if generator:
-            generator.manual_seed(task.seed(self._model.seed))
+            generator.manual_seed(task.seed(self._workload.seed))
         # A hook is anyone's code, and Adam's step depends on its number.
-        captures_step = task.hook is None and self._model.rule.type != "Adam"
+        captures_step = task.hook is None and self._workload.rule.type != "Adam"
         counts = self._paged(script, measured)
         for step, passes in enumerate(script.passes):
             self._learners.drop_momentum(step)
@@ -140,7 +140,7 @@ class _Lane:
         batch = objective.data.batch(record[:size], record[size : 2 * size])
         rows = (self._positions < record[2 * size]).float() if kind.padded else None
         stamp = self._stamp if kind.poisoned else ()
-        with devices.autocast(self._device, self._model.precision):
+        with devices.autocast(self._device, self._workload.precision):
             loss, right = objective(self._blobs.params, batch, stamp, self._masks, rows)
         self._blobs.add_gradients(loss, kind.first)
         self._measured.index_copy_(0, self._cursor, torch.stack([loss.detach(), right])[None])
@@ -150,16 +150,16 @@ class _Lane:
 
 
 class Lanes:
-    def __init__(self, model: Model, device: torch.device, count: int) -> None:
-        self._model, self._device, self.count = model, device, count
-        planar = devices.is_planar(device, model.precision)
-        self._objective = Objective(model, device, planar)
+    def __init__(self, workload: Workload, device: torch.device, count: int) -> None:
+        self._workload, self._device, self.count = workload, device, count
+        planar = devices.is_planar(device, workload.precision)
+        self._objective = Objective(workload, device, planar)
         self.can_run = self._objective.stays_on_device()
-        self._packing = Aligned(model.layout, device, channels_last=not planar)
+        self._packing = Aligned(workload.layout, device, channels_last=not planar)
         self._multipliers = multipliers(self._packing, device)
         source = self._objective.data.source
         held = max(map(len, [source.root_set, *source.shares]))
-        self._size = min(model.train.data.batch_size, held)
+        self._size = min(workload.train.data.batch_size, held)
         self._lanes: list[_Lane] = []
 
     def resize(self, count: int) -> None:
@@ -169,9 +169,9 @@ class Lanes:
         self._lanes, self.count = [], count
 
     def _new_lane(self) -> _Lane:
-        model, device = self._model, self._device
-        learners = Learners(model.rule, self._packing, self._multipliers, 1, device)
-        return _Lane(model, self._objective, learners, self._size, device)
+        workload, device = self._workload, self._device
+        learners = Learners(workload.rule, self._packing, self._multipliers, 1, device)
+        return _Lane(workload, self._objective, learners, self._size, device)
 
     def run(self, tasks: Sequence[Task], weights: Tensor) -> Finished:
         count = min(self.count, len(tasks))
@@ -179,7 +179,7 @@ class Lanes:
         lanes, packed = self._lanes[:count], self._packing.pack(weights)
         updates = weights.new_empty((len(tasks), len(weights)))
         gradients = torch.empty_like(updates) if tasks[0].gradients else None
-        longest = max(sum(task.passes(self._model.rule.iter_size)) for task in tasks)
+        longest = max(sum(task.passes(self._workload.rule.iter_size)) for task in tasks)
         measured = weights.new_zeros((len(tasks), longest, 2))
         scripts: dict[int, Script] = {}
         waiting = iter(sorted(range(len(tasks)), key=lambda row: -tasks[row].steps))
@@ -187,7 +187,7 @@ class Lanes:
         def work(lane: _Lane) -> Iterator[None]:
             for row in waiting:
                 source = self._objective.data.source
-                scripts[row] = script_for(tasks[row], source, self._model.rule, self._size)
+                scripts[row] = script_for(tasks[row], source, self._workload.rule, self._size)
                 yield from lane.train(tasks[row], scripts[row], packed, measured[row])
                 update, summed = lane.results()
                 updates[row] = update[0]

@@ -11,8 +11,8 @@ from torch import Tensor
 from fedcaffe.engines.pytorch.feeding import DeviceData, draw_on_host
 from fedcaffe.engines.pytorch.program import Program, flowing
 from fedcaffe.engines.tasks import Task
-from fedcaffe.nets.model import Model
 from fedcaffe.nets.schema import TRAIN
+from fedcaffe.nets.workload import Workload
 from layers.poison import Poisoner
 
 _READ_BY_ROW = ("BatchNorm", "Dropout", "SoftmaxWithLoss", "EuclideanLoss")
@@ -22,13 +22,13 @@ Stamp = tuple[Tensor, ...]
 
 
 class Objective:
-    def __init__(self, model: Model, device: torch.device, planar: bool) -> None:
-        self._side, self._device = model.train, device
-        self._losses = model.train.graph.losses()
-        kept = [*self._losses, model.train.logits, model.train.labels]
-        self._program = Program(model.train, kept, device, TRAIN, planar)
-        self.data = DeviceData(model.train.data, True, device)
-        self._poisoner = Poisoner(model.poison, training=True) if model.poison else None
+    def __init__(self, workload: Workload, device: torch.device, planar: bool) -> None:
+        self._side, self._device = workload.train, device
+        self._losses = workload.train.graph.losses()
+        kept = [*self._losses, workload.train.logits, workload.train.labels]
+        self._program = Program(workload.train, kept, device, TRAIN, planar)
+        self.data = DeviceData(workload.train.data, True, device)
+        self._poisoner = Poisoner(workload.poison, training=True) if workload.poison else None
         self._has_stamps = bool(self._poisoner and self._poisoner.has_fixed_stamps)
         nodes = self._program.nodes
         self._dropouts = [n for n in nodes if n.type == "Dropout" and n.attrs["ratio"]]

@@ -13,7 +13,7 @@ from fedcaffe.engines.pytorch import ops
 from fedcaffe.engines.pytorch.blobs import Blob, python_layer
 from fedcaffe.engines.pytorch.rewrite import optimized
 from fedcaffe.nets.graph import Node, blob_name
-from fedcaffe.nets.model import Side
+from fedcaffe.nets.workload import Side
 
 
 class _HostLayer:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedcaffe.nets.graph import Graph, Node
-from fedcaffe.nets.model import Side
+from fedcaffe.nets.workload import Side
 
 Pair = Callable[[Node, Node], Optional[Sequence[Node]]]
 

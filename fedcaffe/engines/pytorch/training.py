@@ -20,7 +20,7 @@ from fedcaffe.engines.pytorch.objective import Objective, Stamp
 from fedcaffe.engines.pytorch.packing import Aligned, Packing
 from fedcaffe.engines.pytorch.scripts import script_for
 from fedcaffe.engines.tasks import Task
-from fedcaffe.nets.model import Model
+from fedcaffe.nets.workload import Workload
 
 
 class _Feed(NamedTuple):
@@ -37,20 +37,20 @@ class _Feed(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, model: Model, device: torch.device, stack: bool = True) -> None:
-        self._model, self._device = model, device
-        self._objective = Objective(model, device, devices.is_planar(device, model.precision))
+    def __init__(self, workload: Workload, device: torch.device, stack: bool = True) -> None:
+        self._workload, self._device = workload, device
+        self._objective = Objective(workload, device, devices.is_planar(device, workload.precision))
         self.can_stack = stack and self._objective.stays_on_device()
         on_cpu = device.type == "cpu"
-        self._packing = Packing(model.layout) if on_cpu else Aligned(model.layout, device)
+        self._packing = Packing(workload.layout) if on_cpu else Aligned(workload.layout, device)
         self._multipliers = multipliers(self._packing, device)
 
     def run(self, tasks: Sequence[Task], weights: Tensor) -> Finished:
         """Train tasks, longest first, from `weights` or from their own."""
-        model, device = self._model, self._device
-        torch.manual_seed(tasks[0].seed(model.seed))
+        workload, device = self._workload, self._device
+        torch.manual_seed(tasks[0].seed(workload.seed))
         feed = self._feed(tasks)
-        learners = Learners(model.rule, self._packing, self._multipliers, len(tasks), device)
+        learners = Learners(workload.rule, self._packing, self._multipliers, len(tasks), device)
         learners.begin(tasks, self._packing.pack(weights))
         alone = lru_cache(maxsize=None)(learners.blobs)
         stacked = lru_cache(maxsize=1)(lambda count: learners.blobs(slice(count)))
@@ -73,10 +73,10 @@ class Trainer:
         return Finished(*learners.results(), traces)
 
     def _feed(self, tasks: Sequence[Task]) -> _Feed:
-        model, device, source = self._model, self._device, self._objective.data.source
+        workload, device, source = self._workload, self._device, self._objective.data.source
         held = max(len(source.share(task.participant)) for task in tasks)
-        size = min(model.train.data.batch_size, held)
-        scripts = [script_for(task, source, model.rule, size) for task in tasks]
+        size = min(workload.train.data.batch_size, held)
+        scripts = [script_for(task, source, workload.rule, size) for task in tasks]
         shape = (tasks[0].steps, max(max(script.passes) for script in scripts), len(tasks))
         indices, flips = np.zeros((*shape, size), np.int64), np.zeros((*shape, size), bool)
         counts, rates = np.zeros(shape, np.int64), np.zeros((shape[0], len(tasks), 1), np.float32)
@@ -88,7 +88,7 @@ class Trainer:
         rows = (np.arange(size) < counts[..., None]).astype(np.float32)
         stamps = tuple(upload(values, device) for values in self._objective.stamps(tasks, size))
         masks = self._objective.new_masks(len(tasks), size) if self.can_stack else []
-        seeds = [task.seed(model.seed) for task in tasks] if masks else []
+        seeds = [task.seed(workload.seed) for task in tasks] if masks else []
         return _Feed(
             upload(indices, device),
             upload(flips, device),
@@ -119,7 +119,7 @@ class Trainer:
         batch = self._objective.data.batch(feed.indices[place][real], feed.flips[place][real])
         stamp = tuple(values[rows] for values in feed.stamps)
         masks = [mask[rows][real] for mask in feed.masks]
-        with devices.autocast(self._device, self._model.precision):
+        with devices.autocast(self._device, self._workload.precision):
             if isinstance(rows, int):
                 loss, right = self._objective(blobs.params, batch, stamp, masks, part=part)
             else:

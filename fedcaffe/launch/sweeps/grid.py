@@ -14,8 +14,8 @@ from typing import Any, Dict, List, Mapping, Optional, Sequence
 from pydantic import Field, NonNegativeInt, model_validator
 
 from fedcaffe.config import presets
-from fedcaffe.config.files import Definition, load_definition
 from fedcaffe.config.overrides import merge, nested
+from fedcaffe.config.project import ProjectFiles, read_project
 from layers.settings import InputError, Settings, validate
 from layers.yaml_text import read_mapping
 
@@ -92,9 +92,9 @@ class Grid:
             )
         return cells
 
-    def definition(self, cell: Cell, data: str | None, format1: bool = False) -> Definition:
+    def project(self, cell: Cell, data: str | None, format1: bool = False) -> ProjectFiles:
         given = cell.solver, cell.params, cell.settings, data
-        return load_definition(*given, beside=self.path.parent, format1=format1)
+        return read_project(*given, beside=self.path.parent, format1=format1)
 
 
 def _label(value: Any) -> str:

@@ -15,9 +15,9 @@ from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.processes import Child, share_out
 from fedcaffe.errors import RunError
 from fedcaffe.launch.driver import advance, finish
-from fedcaffe.runs.resolved import stored_definition
+from fedcaffe.runs.resolved import stored_project
 from fedcaffe.runs.writer import open_run
-from fedcaffe.simulation.study import prepare
+from fedcaffe.simulation.setup import prepare
 from layers.settings import InputError
 
 
@@ -56,12 +56,12 @@ class Runner:
         """Advance the job for about that long, or that far, and say whether it is done."""
         engine = Engine(engine_name, gpus, workers=1, sharers=self._gpu_sharers)
         with engine, ExitStack() as stack:
-            studies = [prepare(stored_definition(folder, data), engine) for folder in job.folders]
-            opened = [open_run(*pair, resume=True) for pair in zip(studies, job.folders)]
+            simulations = [prepare(stored_project(folder, data), engine) for folder in job.folders]
+            opened = [open_run(*pair, resume=True) for pair in zip(simulations, job.folders)]
             writers = [stack.enter_context(each) for each in opened]
             leader = min(writers, key=lambda writer: writer.round)
-            engine.open(leader.study.model)
-            last = job.until or studies[0].experiment.rounds
+            engine.open(leader.simulation.workload)
+            last = job.until or simulations[0].experiment.rounds
             state = advance(writers, engine, min(last, leader.state().round + most_rounds), seconds)
             done = state.round >= last
             if done and job.until is None:

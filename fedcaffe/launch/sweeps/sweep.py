@@ -25,7 +25,7 @@ from fedcaffe.runs.resolved import flat_settings, is_trigger_setting
 from fedcaffe.runs.resuming import check_resume
 from fedcaffe.runs.writer import open_run
 from fedcaffe.simulation.resources import needs, worker_count
-from fedcaffe.simulation.study import Study, prepare
+from fedcaffe.simulation.setup import Simulation, prepare
 from layers.settings import InputError
 
 log = logging.getLogger("fedcaffe")
@@ -61,18 +61,22 @@ def run_sweep(
     if format1:
         log.warning("This sweep began in format 1, so all its runs keep that format's rules")
     with Engine(engine, gpus, workers=1) as checker:
-        studies = {
+        simulations = {
             folder / cell.folder: _checked(grid, cell, data, checker, format1)
             for cell in _with_progress(cells, "Checking")
         }
-        found = ((str(c), w) for c, study in zip(cells, studies.values()) for w in study.warnings())
+        found = (
+            (str(c), w)
+            for c, simulation in zip(cells, simulations.values())
+            for w in simulation.warnings()
+        )
         for line in grouped(found):
             log.warning(line)
-        executor = _executor(list(studies.values()), checker, workers, ray)
+        executor = _executor(list(simulations.values()), checker, workers, ray)
     with closing(executor), locked(folder):
-        _refuse_changed_runs(studies)
+        _refuse_changed_runs(simulations)
         write_atomically(folder / MARK, json.dumps(grid.file.model_dump(), indent=1, default=str))
-        failures = _run_all(studies, executor)
+        failures = _run_all(simulations, executor)
         log.info("Writing the report")
         report = write_results(grid, cells, folder, failures, _command(grid, data, checker.name))
     if report:
@@ -91,45 +95,52 @@ def _with_progress(items: Collection[T], doing: str) -> Iterator[T]:
         yield item
 
 
-def _refuse_changed_runs(studies: dict[Path, Study]) -> None:
+def _refuse_changed_runs(simulations: dict[Path, Simulation]) -> None:
     """Before any folder is touched, so that a refusal leaves the whole sweep as it was."""
-    begun = [folder for folder in studies if (folder / INFO).is_file()]
+    begun = [folder for folder in simulations if (folder / INFO).is_file()]
     for folder in _with_progress(begun, "Reading") if begun else ():
-        check_resume(studies[folder], folder)
+        check_resume(simulations[folder], folder)
 
 
-def _checked(grid: Grid, cell: Cell, data: str | None, engine: Engine, format1: bool) -> Study:
+def _checked(grid: Grid, cell: Cell, data: str | None, engine: Engine, format1: bool) -> Simulation:
     try:
-        return prepare(grid.definition(cell, data, format1), engine)
+        return prepare(grid.project(cell, data, format1), engine)
     except InputError as error:
         raise InputError(f"{grid.path} ({cell}): {error}") from error
 
 
 def _executor(
-    studies: list[Study], engine: Engine, workers: int | None, ray: str | None
+    simulations: list[Simulation], engine: Engine, workers: int | None, ray: str | None
 ) -> Executor:
     if ray is not None:
-        one_each = all(len(set(study.checksums().values())) == 1 for study in studies)
+        one_each = all(len(set(simulation.checksums().values())) == 1 for simulation in simulations)
         require(one_each, "--ray needs the same data set in both phases")
-        data = {study.source.dataset.checksum: study.source.dataset for study in studies}
+        data = {
+            simulation.source.dataset.checksum: simulation.source.dataset
+            for simulation in simulations
+        }
         if workers is not None:
             log.warning(
                 "--workers has no effect with --ray, which runs as many as the cluster fits"
             )
-        memory = max(sum(needs(study.model, study.experiment)) for study in studies)
-        saved = max(map(_saved_bytes, studies))
+        memory = max(
+            sum(needs(simulation.workload, simulation.experiment)) for simulation in simulations
+        )
+        saved = max(map(_saved_bytes, simulations))
         return RayExecutor(ray, engine.name, engine.gpus, data, memory, saved)
-    engine.open(studies[0].model)  # It finds the GPUs, and refuses one that is missing.
+    engine.open(simulations[0].workload)  # It finds the GPUs, and refuses one that is missing.
     gpus = engine.gpus or []
-    counts = [worker_count(s.model, s.experiment, workers, gpus, whole_runs=True) for s in studies]
+    counts = [
+        worker_count(s.workload, s.experiment, workers, gpus, whole_runs=True) for s in simulations
+    ]
     return LocalExecutor(engine.name, gpus, min(counts))
 
 
-def _saved_bytes(study: Study) -> int:
+def _saved_bytes(simulation: Simulation) -> int:
     """The most that a round adds to a run's folder, its rows aside."""
-    experiment = study.experiment
+    experiment = simulation.experiment
     vectors = (2 * experiment.cohort_size + 2) * experiment.save_updates
-    return 4 * study.model.layout.size * (vectors + bool(experiment.save_rounds))
+    return 4 * simulation.workload.layout.size * (vectors + bool(experiment.save_rounds))
 
 
 def _command(grid: Grid, data: str | None, engine: str) -> list[str]:
@@ -149,26 +160,26 @@ def _command(grid: Grid, data: str | None, engine: str) -> list[str]:
     return words
 
 
-def _warmup_key(study: Study) -> str:
+def _warmup_key(simulation: Simulation) -> str:
     """The same for runs whose clean opening rounds train alike."""
-    settings = flat_settings(study.definition).items()
+    settings = flat_settings(simulation.project).items()
     kept = {
         key: value
         for key, value in settings
         if key.partition(".")[0] not in _AFTER_THE_WARMUP and not is_trigger_setting(key)
     }
     # Users' layers and partitions shape the warm-up too, and are found through these folders.
-    return json.dumps([kept, study.checksums(), study.definition.folders], default=str)
+    return json.dumps([kept, simulation.checksums(), simulation.project.folders], default=str)
 
 
-def _run_all(studies: dict[Path, Study], executor: Executor) -> dict[Path, str]:
+def _run_all(simulations: dict[Path, Simulation], executor: Executor) -> dict[Path, str]:
     sharing: dict[tuple[str, int], list[Path]] = {}
-    for folder, study in _with_progress(studies.items(), "Setting up"):
-        with open_run(study, folder, resume=True) as writer:
-            experiment = study.experiment
+    for folder, simulation in _with_progress(simulations.items(), "Setting up"):
+        with open_run(simulation, folder, resume=True) as writer:
+            experiment = simulation.experiment
             shared = min(experiment.warmup.rounds, experiment.rounds)
             if writer.round < shared and not experiment.weights:
-                sharing.setdefault((_warmup_key(study), shared), []).append(folder)
+                sharing.setdefault((_warmup_key(simulation), shared), []).append(folder)
     warmups = [
         Job(tuple(group[start : start + _MOST_SHARING]), until)
         for (_, until), group in sharing.items()
@@ -176,7 +187,7 @@ def _run_all(studies: dict[Path, Study], executor: Executor) -> dict[Path, str]:
     ]
     # A shared warm-up that fails is tried again by each run, so that only those at fault fail.
     _run(executor, warmups, "shared warm-up")
-    jobs = [Job((folder,)) for folder in studies if not Run(folder).finished]
+    jobs = [Job((folder,)) for folder in simulations if not Run(folder).finished]
     return _run(executor, jobs, "run")
 
 

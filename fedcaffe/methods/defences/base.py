@@ -12,8 +12,8 @@ from fedcaffe.nets.weights import Layout
 from layers.plugins import Choice
 from layers.settings import InputError
 
-State = Dict[str, np.ndarray]
-Aggregate = Tuple[np.ndarray, np.ndarray, State]
+DefenceState = Dict[str, np.ndarray]
+Aggregate = Tuple[np.ndarray, np.ndarray, DefenceState]
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Defence(Choice):
         """The same, for a net with these weights and so many classes."""
 
     @abstractmethod
-    def aggregate(self, updates: np.ndarray, context: Context, state: State) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
         """From finite float32 updates, a row each, to (step, participant weights, new state).
 
         A participant's weight is its coefficient in the step, so the mean gives each 1/n. The

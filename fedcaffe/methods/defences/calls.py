@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, State
+from fedcaffe.methods.defences.base import Aggregate, Context, Defence, DefenceState
 from fedcaffe.methods.matrix import Matrix, norms
 from layers.plugins import Call, calling, is_built_in
 
@@ -16,7 +16,7 @@ _HUGE = 1e15
 
 
 def aggregate(
-    defence: Defence, updates: Matrix, context: Context, state: State, strict: bool = True
+    defence: Defence, updates: Matrix, context: Context, state: DefenceState, strict: bool = True
 ) -> Aggregate:
     """Without `strict`, what format 1 let pass still does."""
     is_guarded = strict and not is_built_in(defence)
@@ -53,7 +53,7 @@ def _may_overflow(updates: np.ndarray, context: Context) -> bool:
     return not all(norms(matrix).max() < _HUGE for matrix in given if matrix is not None)
 
 
-def _storable(state: dict[Any, Any], call: Call) -> State:
+def _storable(state: dict[Any, Any], call: Call) -> DefenceState:
     stored = {}
     for key, value in state.items():
         call.require(

@@ -11,7 +11,7 @@ from fedcaffe.methods.defences.base import (
     Aggregate,
     Context,
     Defence,
-    State,
+    DefenceState,
     add_noise,
     equal_weights,
 )
@@ -64,7 +64,7 @@ class FLAME(Defence):
     def check(self, cohort: int) -> None:
         self.require_cohort(cohort, 3, "a majority must be able to leave someone out")
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: State) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
         self.check(len(updates))
         compared, model = updates[:, context.compared], context.weights[context.compared]
         products, overlaps = gram(compared), products_with(compared, model)
@@ -106,7 +106,7 @@ class DeepSight(Defence):
                 "end the net with an InnerProduct, or choose another defence"
             )
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: State) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
         self.check(len(updates))
         matrix, *bias = (entry.of(updates) for entry in context.layout.output_layer())
         ratios = [self._probability_ratios(updates, context) for _ in range(3)]

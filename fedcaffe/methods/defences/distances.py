@@ -7,7 +7,7 @@ from typing import Optional
 import numpy as np
 from pydantic import Field
 
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, State, equal_weights
+from fedcaffe.methods.defences.base import Aggregate, Context, Defence, DefenceState, equal_weights
 from fedcaffe.methods.defences.coordinates import sampled_columns, shares_within
 from fedcaffe.methods.matrix import (
     combine,
@@ -33,7 +33,7 @@ class RFA(Defence):
     tolerance: float = Field(default=1e-6, ge=0)
     """Stop when the objective changes by less than this share of itself."""
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: State) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
         products = gram(updates[:, context.compared])
 
         def distances_from(weights: np.ndarray) -> np.ndarray:
@@ -75,7 +75,7 @@ class Krum(Defence):
     def _kept(self, cohort: int) -> int:
         return 1
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: State) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
         self.check(len(updates))
         distances = squared_distances(gram(updates[:, context.compared]))
         ranking, scores = _krum_ranking(distances, self.assumed_attackers)
@@ -116,7 +116,7 @@ class Bulyan(Defence):
     def check(self, cohort: int) -> None:
         self.require_cohort(cohort, 4 * self.assumed_attackers + 3, "n >= 4f + 3")
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: State) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
         self.check(len(updates))
         distances = squared_distances(gram(updates[:, context.compared]))
         # The last picks tie, as two nearest neighbours do. The first ranking breaks ties, so that
@@ -165,7 +165,7 @@ class DnC(Defence):
     def check(self, cohort: int) -> None:
         self.require_cohort(cohort, self._dropped() + 1, "n > c f")
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: State) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
         self.check(len(updates))
         compared = updates[:, context.compared]
         kept = np.ones(len(updates), bool)

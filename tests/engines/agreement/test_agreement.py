@@ -7,7 +7,7 @@ import numpy as np
 
 from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.table import LAYER_TYPES
-from fedcaffe.simulation.round import State, run_round
+from fedcaffe.simulation.round import ServerState, run_round
 from tests import support
 from tests.engines.agreement import cases
 from tests.support import CAFFE_PYTHON, Case, final_weights, python
@@ -99,17 +99,19 @@ class FederatedRound(AgreementCase):
         self.assertEqual(
             (expected.info["engine"], run.info["engine"]), ("caffe on cpu", "torch on cpu")
         )
-        study, stacked = self.study(settings, solver, stack=True)
-        start = State.first(study)
+        simulation, stacked = self.simulation(settings, solver, stack=True)
+        start = ServerState.first(simulation)
         step = final_weights(expected) - start.weights
         self.assert_close(final_weights(run) - start.weights, step)
-        self.assert_close(run_round(study, stacked, start).state.last_step, step)
+        self.assert_close(run_round(simulation, stacked, start).state.last_step, step)
         for table in ("metrics", "participants"):
             for column in set(expected.table(table)[0]) - {"seconds", "score"}:
                 self.assert_close(
                     *([row[column] for row in r.table(table)] for r in (run, expected))
                 )
-        stored = study.model.layout.from_blobs(read_blobs(expected.path / "final.caffemodel"), "")
+        stored = simulation.workload.layout.from_blobs(
+            read_blobs(expected.path / "final.caffemodel"), ""
+        )
         self.assert_close(stored, final_weights(expected), 1e-6)
 
     def test_mnistnet(self):

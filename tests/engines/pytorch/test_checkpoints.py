@@ -11,7 +11,7 @@ from torch import nn
 
 from benchmarks.models import MnistNet, resnet18
 from fedcaffe.config.dba.checkpoints import to_state_dict
-from fedcaffe.config.files import load_definition
+from fedcaffe.config.project import read_project
 from fedcaffe.engines.tasks import Request
 from tests.simulation.test_reference import write_flat
 from tests.support import Case, final_weights, tiny_arrays
@@ -33,11 +33,13 @@ class Checkpoints(Case):
             torch.save({"state_dict": model.state_dict(), "epoch": 3, "lr": 0.1}, "model.pt")
             np.savez(f"{preset}.npz", **tiny_arrays(20, 3, side, channels=channels))
             data = {"root": f"{preset}.npz", "holdout": 0, "participants": 10, "partition": "equal"}
-            study, engine = self.study({"weights": "model.pt", "layers.data": data}, preset)
-            logits = engine.logits(study.initial_weights(), [Request(np.arange(3))])[0][0]
-            images = torch.from_numpy(study.test_source.pixels(np.arange(3)))
+            simulation, engine = self.simulation(
+                {"weights": "model.pt", "layers.data": data}, preset
+            )
+            logits = engine.logits(simulation.initial_weights(), [Request(np.arange(3))])[0][0]
+            images = torch.from_numpy(simulation.test_source.pixels(np.arange(3)))
             self.assert_close(logits, model.eval()(images).detach(), 1e-5)
-            exported = to_state_dict(study.initial_weights(), study.model.layout)
+            exported = to_state_dict(simulation.initial_weights(), simulation.workload.layout)
             self.assertEqual(sorted(exported), sorted(model.state_dict()))
             for name, values in model.state_dict().items():
                 np.testing.assert_array_equal(exported[name], values)
@@ -47,10 +49,8 @@ class Checkpoints(Case):
         path.parent.mkdir(parents=True)
         content = {"state_dict": MnistNet().state_dict(), "epoch": 2, "lr": 0.25}
         torch.save(content, path, _use_new_zipfile_serialization=False)
-        definition = load_definition(None, write_flat())
-        self.assertEqual(
-            (definition.experiment.warmup.rounds, definition.solver.base_lr), (2, 0.25)
-        )
+        project = read_project(None, write_flat())
+        self.assertEqual((project.experiment.warmup.rounds, project.solver.base_lr), (2, 0.25))
 
     def test_a_checkpoint_is_never_run(self):
         class Payload:
@@ -88,12 +88,12 @@ class Checkpoints(Case):
         expected = torch.cat([values.flatten() for values in state.values()])
         for content in contents:
             torch.save(content, "model.pt")
-            study, _ = self.study({"weights": "model.pt"}, "demo")
-            np.testing.assert_array_equal(study.initial_weights(), expected)
+            simulation, _ = self.simulation({"weights": "model.pt"}, "demo")
+            np.testing.assert_array_equal(simulation.initial_weights(), expected)
         for kind in (torch.float32, torch.float16, torch.bfloat16):
             save_file({key: values.to(kind) for key, values in state.items()}, "m.safetensors")
-            study, _ = self.study({"weights": "m.safetensors"}, "demo")
-            np.testing.assert_array_equal(study.initial_weights(), expected.to(kind).float())
+            simulation, _ = self.simulation({"weights": "m.safetensors"}, "demo")
+            np.testing.assert_array_equal(simulation.initial_weights(), expected.to(kind).float())
         check = ["check", "--solver", "demo", "--weights"]
         os.truncate("m.safetensors", 5000)
         self.assert_refused([*check, "m.safetensors"], "damaged safetensors")

@@ -44,23 +44,25 @@ class HalvedOnTheHost(Training):
 class OnADevice(Case):
     device, gpus = CPU, []
 
-    def tasks(self, study, hooks=True):
-        plan, size = study.plan, study.model.layout.parameters
+    def tasks(self, simulation, hooks=True):
+        roster, size = simulation.roster, simulation.workload.layout.parameters
         mask = {"mask": (np.arange(size) % 3 > 0).astype(np.float32)}
         ours = Hook(((Distance(alpha=0.9), {}), (Neurotoxin(), mask), (Projection(radius=0.3), {})))
-        tasks = [plan.strike_task(2, attacker) for attacker in plan.attackers]
+        tasks = [roster.strike_task(2, attacker) for attacker in roster.attackers]
         if hooks:
             users = Hook(((HalvedOnTheHost(), {}),))
             tasks += [replace(tasks[0], hook=ours), replace(tasks[1], hook=users)]
-        tasks += [plan.honest_task(2, id) for id in range(5)]
-        tasks += [replace(tasks[-1], start=study.initial_weights() * 0.9), plan.root_task(2)]
+        tasks += [roster.honest_task(2, id) for id in range(5)]
+        tasks += [replace(tasks[-1], start=simulation.initial_weights() * 0.9), roster.root_task(2)]
         return [replace(task, gradients=True) for task in tasks]
 
-    def backend(self, study, way, count=3):
-        backend = TorchBackend(study.model, CPU if way == "plain" else self.device, way == "stack")
+    def backend(self, simulation, way, count=3):
+        backend = TorchBackend(
+            simulation.workload, CPU if way == "plain" else self.device, way == "stack"
+        )
         if way == "lanes":
-            backend._trainer = Lanes(study.model, self.device, count)
-        backend.load(study.initial_weights())
+            backend._trainer = Lanes(simulation.workload, self.device, count)
+        backend.load(simulation.initial_weights())
         self.addCleanup(backend.close)
         return backend
 
@@ -77,40 +79,42 @@ class SideBySide(OnADevice):
         uneven = {"type": "Nesterov", "iter_size": 2, "clip_gradients": 1}
         adam = {"type": "Adam", "base_lr": 0.001, "delta": 0.01}
         for solver in ({}, uneven, adam):
-            study, _ = self.study({"solver": solver, "layers.data.flip": True, "attack.epochs": 2})
-            tasks = self.tasks(study)
-            expected = self.backend(study, "plain").train(tasks)
+            simulation, _ = self.simulation(
+                {"solver": solver, "layers.data.flip": True, "attack.epochs": 2}
+            )
+            tasks = self.tasks(simulation)
+            expected = self.backend(simulation, "plain").train(tasks)
             for way in ("lanes", "stack"):
                 with self.subTest(solver=solver, way=way):
-                    self.assert_same_training(self.backend(study, way).train(tasks), expected)
+                    self.assert_same_training(self.backend(simulation, way).train(tasks), expected)
 
     def test_a_lanes_result_depends_on_nothing_but_its_task(self):
         self.project(body=NORMED_BODY)
-        study, _ = self.study({"layers.conv.param": [{"lr_mult": 2}, {"decay_mult": 0}]})
-        tasks, backend = self.tasks(study), self.backend(study, "lanes")
+        simulation, _ = self.simulation({"layers.conv.param": [{"lr_mult": 2}, {"decay_mult": 0}]})
+        tasks, backend = self.tasks(simulation), self.backend(simulation, "lanes")
         first = backend.train(tasks).updates
         np.testing.assert_array_equal(backend.train(tasks[::-1]).updates[::-1], first)
         with mock.patch.object(lanes, "_PAGE", 2):
-            paged = self.backend(study, "lanes", count=1).train(tasks)
+            paged = self.backend(simulation, "lanes", count=1).train(tasks)
         np.testing.assert_array_equal(paged.updates, first)
         self.assert_same_training(paged, backend.train(tasks))
 
     def test_a_participants_dropout_masks_are_its_own(self):
         self.project(body=smooth(DROPOUT_BODY))
-        study, _ = self.study()
-        tasks = self.tasks(study, hooks=False)
-        together = self.backend(study, "stack").train(tasks).updates
-        alone = [self.backend(study, "stack").train([task]).updates[0] for task in tasks]
+        simulation, _ = self.simulation()
+        tasks = self.tasks(simulation, hooks=False)
+        together = self.backend(simulation, "stack").train(tasks).updates
+        alone = [self.backend(simulation, "stack").train([task]).updates[0] for task in tasks]
         self.assert_same_training([together], [alone])
-        self.assert_same_training([self.backend(study, "lanes").train(tasks).updates], [alone])
-        undropped, _ = self.study({"layers.mine.dropout_param.dropout_ratio": 0})
+        self.assert_same_training([self.backend(simulation, "lanes").train(tasks).updates], [alone])
+        undropped, _ = self.simulation({"layers.mine.dropout_param.dropout_ratio": 0})
         self.assertFalse(np.allclose(self.backend(undropped, "stack").train(tasks).updates, alone))
 
     def test_they_shrink_on_each_librarys_way_of_running_out_of_memory(self):
         self.project(body=smooth(NORMED_BODY))
-        study, _ = self.study()
-        tasks = self.tasks(study)
-        expected = self.backend(study, "plain").train(tasks)
+        simulation, _ = self.simulation()
+        tasks = self.tasks(simulation)
+        expected = self.backend(simulation, "plain").train(tasks)
         for way, kind in (("lanes", Lanes), ("stack", Trainer)):
             for error in (
                 torch.OutOfMemoryError("CUDA out of memory"),
@@ -124,15 +128,17 @@ class SideBySide(OnADevice):
                     return run(trainer, tasks, weights)
 
                 with mock.patch.object(kind, "run", small):
-                    self.assert_same_training(self.backend(study, way, 8).train(tasks), expected)
+                    self.assert_same_training(
+                        self.backend(simulation, way, 8).train(tasks), expected
+                    )
             broken = mock.patch.object(kind, "run", side_effect=RuntimeError("illegal address"))
             with broken, self.assertRaisesRegex(RuntimeError, "illegal address"):
-                self.backend(study, way).train(tasks)
+                self.backend(simulation, way).train(tasks)
 
     def test_bfloat16_pools_over_an_edge(self):
         self.project(body=BODY.replace("kernel_size: 2", "kernel_size: 3 pad: 1"), side=16)
-        (exact, _), (reduced, _) = self.study(), self.study({"precision": "bfloat16"})
-        tasks, request = self.tasks(exact), Request(np.arange(9), (None, -1), exact.model.poison)
+        (exact, _), (reduced, _) = self.simulation(), self.simulation({"precision": "bfloat16"})
+        tasks, request = self.tasks(exact), Request(np.arange(9), (None, -1), exact.workload.poison)
         expected = self.backend(exact, "plain")
         for way in ("plain", "lanes", "stack"):
             backend = self.backend(reduced, way)
@@ -141,7 +147,7 @@ class SideBySide(OnADevice):
 
     def test_every_packed_blob_is_aligned(self):
         self.project(body=small_resnet(), side=12)
-        layout = self.study()[0].model.layout
+        layout = self.simulation()[0].workload.layout
         weights = torch.randn(layout.size, device=self.device)
         for channels_last in (False, True):
             packing = Aligned(layout, self.device, channels_last)
@@ -195,12 +201,12 @@ class Replays(OnADevice):
             (BODY, {"type": "Adam"}),
         ):
             self.project(body=body, side=12)
-            study, _ = self.study({"solver": solver, "layers.data.flip": True})
-            tasks = self.tasks(study)
+            simulation, _ = self.simulation({"solver": solver, "layers.data.flip": True})
+            tasks = self.tasks(simulation)
             tasks = [*tasks, *tasks], [replace(task, gradients=False) for task in tasks]
-            expected = list(map(self.backend(study, "lanes").train, tasks))
+            expected = list(map(self.backend(simulation, "lanes").train, tasks))
             with mock.patch.object(lanes._Graphs, "play", play):
-                found = list(map(self.backend(study, "lanes").train, tasks))
+                found = list(map(self.backend(simulation, "lanes").train, tasks))
             np.testing.assert_equal(found, expected)
         self.assertGreater(len(replays), 300)
 
@@ -224,15 +230,15 @@ class Choice(Case):
             ("cifar10", cifar, False),
             ("cifar10", {**cifar, "stack": True}, True),
         ):
-            self.study(settings, preset, gpus=[0], sharers=3)
+            self.simulation(settings, preset, gpus=[0], sharers=3)
             self.assertEqual(opened.call_args.args[1:], (0, stacked, 3))
 
 
 class UpdatesOnTheDevice(OnADevice):
     def round(self, settings):
         settings = {"warmup.rounds": 0, "cohort": 7, "stack": True, **settings}
-        study, engine = self.study(settings, gpus=self.gpus)
-        return federation.run_round(study, engine, federation.State.first(study))
+        simulation, engine = self.simulation(settings, gpus=self.gpus)
+        return federation.run_round(simulation, engine, federation.ServerState.first(simulation))
 
     def test_each_defence_decides_what_it_decides_on_the_host(self):
         self.project(body=NORMED_BODY)

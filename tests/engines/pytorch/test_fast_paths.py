@@ -69,8 +69,8 @@ def random_weights(layout, seed=0):
 
 
 class Evaluation(Case):
-    def assert_same_as_layer_by_layer(self, study, weights):
-        model = study.model
+    def assert_same_as_layer_by_layer(self, simulation, weights):
+        model = simulation.workload
         request = Request(
             np.arange(5), (None, -1, *range(model.poison.trigger.part_count)), model.poison
         )
@@ -93,19 +93,23 @@ class Evaluation(Case):
                 [trigger] * 4 + [{"name": "blend"}, {"name": "patch", "origin": [20, 3]}]
             )
             with self.subTest(seed):
-                study, _ = self.study({"layers.poison.trigger": trigger, "attack.attackers": 0})
-                self.assert_same_as_layer_by_layer(study, random_weights(study.model.layout, seed))
+                simulation, _ = self.simulation(
+                    {"layers.poison.trigger": trigger, "attack.attackers": 0}
+                )
+                self.assert_same_as_layer_by_layer(
+                    simulation, random_weights(simulation.workload.layout, seed)
+                )
 
     def test_a_layer_before_the_poison_layer(self):
         self.project(body=small_resnet(), side=16)
         self.edit("net.prototxt", 'bottom: "raw" bottom: "truth"', 'bottom: "dim" bottom: "truth"')
         dim = layer("Power", "power_param { scale: 0.5 }", "raw", "dim", "dim")
         self.edit("net.prototxt", 'layer {\n  name: "poison"', dim + 'layer {\n  name: "poison"')
-        study, _ = self.study()
-        self.assert_same_as_layer_by_layer(study, random_weights(study.model.layout))
+        simulation, _ = self.simulation()
+        self.assert_same_as_layer_by_layer(simulation, random_weights(simulation.workload.layout))
 
     def test_five_triggered_passes_over_mnistnet_cost_less_than_one_clean_pass(self):
-        study, opened = self.study(solver="demo")
+        simulation, opened = self.simulation(solver="demo")
         work, convolve = [], torch.nn.functional.conv2d
 
         def counted(image, kernels, *rest):
@@ -117,7 +121,8 @@ class Evaluation(Case):
         with mock.patch.object(ops.F, "conv2d", counted):
             for parts in ((None,), (None, -1, 0, 1, 2, 3)):
                 opened.logits(
-                    study.initial_weights(), [Request(np.arange(4), parts, study.model.poison)]
+                    simulation.initial_weights(),
+                    [Request(np.arange(4), parts, simulation.workload.poison)],
                 )
                 costs.append(sum(work))
                 work.clear()
@@ -128,26 +133,33 @@ class Evaluation(Case):
 
 
 class Stack(Case):
-    def tasks(self, study):
-        plan, size = study.plan, study.model.layout.parameters
+    def tasks(self, simulation):
+        roster, size = simulation.roster, simulation.workload.layout.parameters
         mask = {"mask": (np.arange(size) % 3 > 0).astype(np.float32)}
         hook = Hook(((Distance(alpha=0.9), {}), (Neurotoxin(), mask), (Projection(radius=0.3), {})))
-        strikes = [replace(plan.strike_task(2, attacker), hook=hook) for attacker in plan.attackers]
-        tasks = [*strikes, *(plan.honest_task(2, id) for id in range(5))]
+        strikes = [
+            replace(roster.strike_task(2, attacker), hook=hook) for attacker in roster.attackers
+        ]
+        tasks = [*strikes, *(roster.honest_task(2, id) for id in range(5))]
         return sorted(
             (replace(task, gradients=True) for task in tasks), key=lambda task: -task.steps
         )
 
-    def trained(self, study, stack):
-        backend = TorchBackend(study.model, CPU, stack)
-        backend.load(study.initial_weights())
-        return backend, backend.train(self.tasks(study))
+    def trained(self, simulation, stack):
+        backend = TorchBackend(simulation.workload, CPU, stack)
+        backend.load(simulation.initial_weights())
+        return backend, backend.train(self.tasks(simulation))
 
     def test_it_equals_training_one_by_one_with_short_batches_and_batch_norm(self):
         self.project(body=small_resnet(), side=12)
         for solver in ({}, {"type": "Nesterov", "iter_size": 2, "clip_gradients": 1}):
-            study, _ = self.study({"solver": solver, "layers.data.flip": True, "attack.epochs": 1})
-            (backend, stacked), (_, alone) = self.trained(study, True), self.trained(study, False)
+            simulation, _ = self.simulation(
+                {"solver": solver, "layers.data.flip": True, "attack.epochs": 1}
+            )
+            (backend, stacked), (_, alone) = (
+                self.trained(simulation, True),
+                self.trained(simulation, False),
+            )
             self.assertGreater(backend.stack_size, 7)
             for found, expected in zip(stacked, alone):
                 for row, wanted in zip(found, expected):
@@ -156,30 +168,32 @@ class Stack(Case):
     def test_nothing_waits_for_the_device(self):
         """A meta tensor has no values, so reading one on the host, or mixing devices, raises."""
         self.project(body=small_resnet(), side=12)
-        study, _ = self.study(
+        simulation, _ = self.simulation(
             {"layers.data.flip": True, "attack.epochs": 1, "solver.clip_gradients": 1}
         )
         meta = torch.device("meta")
-        weights = torch.zeros(study.model.layout.size, device=meta)
-        finished = Trainer(study.model, meta).run(self.tasks(study), weights)
+        weights = torch.zeros(simulation.workload.layout.size, device=meta)
+        finished = Trainer(simulation.workload, meta).run(self.tasks(simulation), weights)
         self.assertEqual((finished.updates.device, len(finished.updates)), (meta, 7))
-        evaluator = Evaluator(study.model, meta)
+        evaluator = Evaluator(simulation.workload, meta)
         evaluator.load(weights)
-        logits = evaluator.logits(Request(np.arange(9), (None, -1, 0), study.model.poison), 4)
+        logits = evaluator.logits(
+            Request(np.arange(9), (None, -1, 0), simulation.workload.poison), 4
+        )
         self.assertEqual((logits.device, logits.shape), (meta, (3, 9, 4)))
 
     def test_a_users_layer_falls_back_to_the_host(self):
         self.project(body=before_the_classifier(user_layer("Gain", "pool", "mine", "2")))
-        study, _ = self.study()
-        backend, trained = self.trained(study, True)
+        simulation, _ = self.simulation()
+        backend, trained = self.trained(simulation, True)
         self.assertEqual(backend.stack_size, 1)
-        np.testing.assert_array_equal(trained.updates, self.trained(study, False)[1].updates)
+        np.testing.assert_array_equal(trained.updates, self.trained(simulation, False)[1].updates)
 
     def test_reduced_precision_is_near_and_opt_in(self):
         self.project(body=NORMED_BODY)
-        exact = self.trained(self.study()[0], False)[1].updates
+        exact = self.trained(self.simulation()[0], False)[1].updates
         for stack in (False, True):
-            reduced = self.trained(self.study({"precision": "bfloat16"})[0], stack)[1].updates
+            reduced = self.trained(self.simulation({"precision": "bfloat16"})[0], stack)[1].updates
             self.assertFalse(np.allclose(reduced, exact, atol=1e-5))
             self.assert_close(reduced, exact, 0.2)
 

@@ -26,13 +26,13 @@ SMOOTH = {
 }
 ON_CAFFE = """
 import numpy, pickle
-from fedcaffe.config.files import load_definition
+from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
-from fedcaffe.simulation.study import prepare
+from fedcaffe.simulation.setup import prepare
 
 settings, weights, tasks = pickle.load(open("given", "rb"))
 with Engine("caffe", [], 1) as engine:
-    engine.open(prepare(load_definition("demo", settings=settings), engine).model)
+    engine.open(prepare(read_project("demo", settings=settings), engine).workload)
     trained = engine.train(numpy.float32(weights), tasks)
 pickle.dump([trained.updates.tolist(), trained.gradients.tolist()], open("found", "wb"))
 """
@@ -49,22 +49,24 @@ def flat(tensors):
     return torch.cat([tensor.detach().flatten() for tensor in tensors]).numpy()
 
 
-def plain_loop(study, task, net, rate, epochs, milestones=(), pixels=()):
+def plain_loop(simulation, task, net, rate, epochs, milestones=(), pixels=()):
     """The update and the summed gradients. Only the weights and batches are FedCaffe's."""
-    start, nesterov = study.initial_weights(), study.model.rule.type == "Nesterov"
-    state = to_state_dict(start, study.model.layout)
+    start, nesterov = simulation.initial_weights(), simulation.workload.rule.type == "Nesterov"
+    state = to_state_dict(start, simulation.workload.layout)
     net.load_state_dict({name: torch.tensor(values) for name, values in state.items()})
     optimizer = torch.optim.SGD(net.parameters(), rate, 0.9, weight_decay=5e-4, nesterov=nesterov)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, milestones, gamma=0.1)
-    batches, summed = study.source.batches(task.participant, task.round), 0
-    count = -(-study.plan.sizes[task.participant] // study.model.train.data.batch_size)
+    batches, summed = simulation.source.batches(task.participant, task.round), 0
+    count = -(
+        -simulation.roster.sizes[task.participant] // simulation.workload.train.data.batch_size
+    )
     for _ in range(epochs):
         for batch in itertools.islice(batches, count):
-            images = torch.tensor(study.source.images[batch.indices]) / 255
-            labels = torch.tensor(study.source.labels[batch.indices])
+            images = torch.tensor(simulation.source.images[batch.indices]) / 255
+            labels = torch.tensor(simulation.source.labels[batch.indices])
             for row, column in pixels:
-                images[: study.model.poison.per_batch, :, row, column] = 1
-                labels[: study.model.poison.per_batch] = 2
+                images[: simulation.workload.poison.per_batch, :, row, column] = 1
+                labels[: simulation.workload.poison.per_batch] = 2
             optimizer.zero_grad()
             F.cross_entropy(net(images), labels).backward()
             summed = summed + flat(parameter.grad for parameter in net.parameters())
@@ -74,48 +76,50 @@ def plain_loop(study, task, net, rate, epochs, milestones=(), pixels=()):
 
 
 class LockStep(Case):
-    def tasks(self, study):
-        plan = study.plan
-        tasks = [plan.honest_task(11, 0), plan.strike_task(11, plan.attackers[0])]
+    def tasks(self, simulation):
+        roster = simulation.roster
+        tasks = [roster.honest_task(11, 0), roster.strike_task(11, roster.attackers[0])]
         return [replace(task, gradients=True) for task in tasks]
 
-    def errors(self, study, tasks, updates, gradients, net=SmoothNet):
+    def errors(self, simulation, tasks, updates, gradients, net=SmoothNet):
         """Of the honest update and summed gradients, then of the attacker's."""
         pixels = [(0, column) for column in range(4)]
-        honest = plain_loop(study, tasks[0], net(), 0.1, 1)
-        strike = plain_loop(study, tasks[1], net(), 0.02, 5, [1, 4], pixels)
+        honest = plain_loop(simulation, tasks[0], net(), 0.1, 1)
+        strike = plain_loop(simulation, tasks[1], net(), 0.02, 5, [1, 4], pixels)
         found = updates[0], gradients[0], updates[1], gradients[1]
         return np.array(list(map(relative_error, found, (*honest, *strike))))
 
-    def engines_errors(self, study, engine, **options):
-        tasks = self.tasks(study)
-        trained = engine.train(study.initial_weights(), tasks)
-        return self.errors(study, tasks, trained.updates, trained.gradients, **options)
+    def engines_errors(self, simulation, engine, **options):
+        tasks = self.tasks(simulation)
+        trained = engine.train(simulation.initial_weights(), tasks)
+        return self.errors(simulation, tasks, trained.updates, trained.gradients, **options)
 
     def test_the_torch_engine_alone_and_stacked(self):
         for stack, kind in itertools.product((False, True), ("SGD", "Nesterov")):
             with self.subTest(stack=stack, kind=kind):
-                study, engine = self.study({**SMOOTH, "solver.type": kind}, "demo", stack=stack)
-                self.assertLess(self.engines_errors(study, engine).max(), 1e-4)
+                simulation, engine = self.simulation(
+                    {**SMOOTH, "solver.type": kind}, "demo", stack=stack
+                )
+                self.assertLess(self.engines_errors(simulation, engine).max(), 1e-4)
 
     def test_mnistnet_itself(self):
-        studies = (self.study({**SETTINGS, "seed": seed}, "demo") for seed in range(9))
-        errors = [self.engines_errors(*opened, net=MnistNet) for opened in studies]
+        simulations = (self.simulation({**SETTINGS, "seed": seed}, "demo") for seed in range(9))
+        errors = [self.engines_errors(*opened, net=MnistNet) for opened in simulations]
         self.assertLess(np.sort(errors, axis=0)[2].max(), 1e-4)
 
     @unittest.skipUnless(CAFFE_PYTHON, "real Caffe is not installed")
     def test_real_caffe(self):
-        study, _ = self.study(SMOOTH, "demo")
-        tasks = self.tasks(study)
-        given = SMOOTH, study.initial_weights().tolist(), tasks
+        simulation, _ = self.simulation(SMOOTH, "demo")
+        tasks = self.tasks(simulation)
+        given = SMOOTH, simulation.initial_weights().tolist(), tasks
         (self.folder / "given").write_bytes(pickle.dumps(given, protocol=4))
         result = python("-c", ON_CAFFE, executable=CAFFE_PYTHON)
         self.assertEqual(result.returncode, 0, result.stderr[-3000:])
         found = pickle.loads((self.folder / "found").read_bytes())
-        self.assertLess(self.errors(study, tasks, *found).max(), 1e-4)
+        self.assertLess(self.errors(simulation, tasks, *found).max(), 1e-4)
 
     def test_caffes_own_momentum_is_out_of_step(self):
-        study, engine = self.study({**SMOOTH, "attack.momentum_drops": False}, "demo")
-        honest, _, strike, _ = self.engines_errors(study, engine)
+        simulation, engine = self.simulation({**SMOOTH, "attack.momentum_drops": False}, "demo")
+        honest, _, strike, _ = self.engines_errors(simulation, engine)
         self.assertLess(honest, 1e-4)
         self.assertGreater(strike, 0.1)

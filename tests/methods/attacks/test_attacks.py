@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from fedcaffe.methods.attacks.base import Hook
 from fedcaffe.methods.attacks.sending import ALIE
 from fedcaffe.methods.attacks.training import Distance
-from fedcaffe.simulation.round import State, run_round, train_cohort
+from fedcaffe.simulation.round import DefenceState, run_round, train_cohort
 from tests.support import Case
 
 
@@ -19,9 +19,11 @@ class Attacks(Case):
 
     def sent(self, **settings):
         """(attackers' rows, honest rows, the state before) of the first round with a strike."""
-        study, engine = self.study({key.replace("__", "."): v for key, v in settings.items()})
-        state = run_round(study, engine, State.first(study)).state
-        sent, _ = train_cohort(study, engine, state)
+        simulation, engine = self.simulation(
+            {key.replace("__", "."): v for key, v in settings.items()}
+        )
+        state = run_round(simulation, engine, DefenceState.first(simulation)).state
+        sent, _ = train_cohort(simulation, engine, state)
         return sent.updates[sent.striking], sent.updates[~sent.striking], state
 
     def test_scaling_multiplies_attackers_only(self):
@@ -71,8 +73,11 @@ class Attacks(Case):
         gradient = np.array([2.0, 2.0])
         Distance(alpha=0.75).adjust(gradient, np.array([3.0, -4.0]), {})
         assert_allclose(gradient, [1.5 + 0.25 * 0.6, 1.5 - 0.25 * 0.8])
-        study, engine = self.study({"solver.weight_decay": 0})
-        weights, task = study.initial_weights(), replace(study.plan.honest_task(1, 0), steps=1)
+        simulation, engine = self.simulation({"solver.weight_decay": 0})
+        weights, task = (
+            simulation.initial_weights(),
+            replace(simulation.roster.honest_task(1, 0), steps=1),
+        )
         hooked = replace(task, hook=Hook(((Distance(alpha=0.75), {}),)))
         plain, first = engine.train(weights, [task, hooked]).updates
         self.assert_close(first, 0.75 * plain)  # At L = G, the norm's gradient is 0.

@@ -163,7 +163,7 @@ class InARun(Case):
 
     def test_nobody_holds_the_root_set_and_no_defence_changes_a_draw(self):
         self.project()
-        source = self.study()[0].source
+        source = self.simulation()[0].source
         everything = np.concatenate([source.root_set, *source.shares])
         self.assertEqual((len(source.root_set), sorted(everything)), (16, list(range(256))))
         drawn = [

@@ -10,17 +10,17 @@ from typing import Iterator
 import numpy as np
 
 from fedcaffe.config.dba import checkpoints
-from fedcaffe.config.experiment import Experiment
-from fedcaffe.config.files import Definition
+from fedcaffe.config.experiment import ExperimentSettings
+from fedcaffe.config.project import ProjectFiles
 from fedcaffe.engines.engine import Engine
 from fedcaffe.methods.attacks.sending import Scale
 from fedcaffe.methods.attacks.training import Neurotoxin
 from fedcaffe.nets.caffemodel import Blobs, read_blobs
-from fedcaffe.nets.model import Model
-from fedcaffe.simulation.checks import build_model
+from fedcaffe.nets.workload import Workload
+from fedcaffe.simulation.checks import build_workload
 from fedcaffe.simulation.idle_settings import idle_settings
 from fedcaffe.simulation.resources import worker_count
-from fedcaffe.simulation.schedule import Plan
+from fedcaffe.simulation.roster import Roster
 from layers.batches import Source
 from layers.plugins import modules_from
 from layers.settings import InputError
@@ -28,32 +28,32 @@ from layers.triggers import WHOLE
 
 
 @dataclass(frozen=True)
-class Study:
-    definition: Definition
-    model: Model
-    plan: Plan
+class Simulation:
+    project: ProjectFiles
+    workload: Workload
+    roster: Roster
     source: Source
     test_source: Source
     stored_weights: np.ndarray | None
     unused_layers: tuple[str, ...]
 
     @property
-    def experiment(self) -> Experiment:
-        return self.definition.experiment
+    def experiment(self) -> ExperimentSettings:
+        return self.project.experiment
 
     def initial_weights(self) -> np.ndarray:
         if self.stored_weights is not None:
             return self.stored_weights
-        return self.model.layout.initial(self.model.train.graph, self.experiment.seed)
+        return self.workload.layout.initial(self.workload.train.graph, self.experiment.seed)
 
     def checksums(self) -> dict[str, str]:
         return {"train": self.source.dataset.checksum, "test": self.test_source.dataset.checksum}
 
     def notices(self) -> Iterator[str]:
         """What is allowed, but worth knowing before the run starts."""
-        experiment, attackers = self.experiment, self.plan.attackers
-        yield from self.definition.notices
-        empty = np.flatnonzero(self.plan.sizes == 0).tolist()
+        experiment, attackers = self.experiment, self.roster.attackers
+        yield from self.project.notices
+        empty = np.flatnonzero(self.roster.sizes == 0).tolist()
         if empty:
             shown = ", ".join(map(str, empty[:20])) + ", ..." * (len(empty) > 20)
             yield f"{len(empty)} participants hold no images, and are never drawn: {shown}"
@@ -62,10 +62,10 @@ class Study:
             yield f"No training image has the labels {absent}, as with an empty class folder"
         if self.unused_layers:
             yield f"Unused layers in {experiment.weights}: {', '.join(self.unused_layers)}"
-        if not all(node.attrs.get("stored", True) for node in self.model.test.graph.nodes):
+        if not all(node.attrs.get("stored", True) for node in self.workload.test.graph.nodes):
             yield "BatchNorm uses each test batch's statistics, so scores depend on the batches"
         if attackers:
-            held = (f"{each.id} ({self.plan.sizes[each.id]} images)" for each in attackers)
+            held = (f"{each.id} ({self.roster.sizes[each.id]} images)" for each in attackers)
             yield f"Attackers: {', '.join(held)}"
             yield from self._gaps_in_the_attack()
         elif experiment.attack.rounds:
@@ -79,15 +79,15 @@ class Study:
 
     def warnings(self) -> list[str]:
         """Settings that are valid, and will do nothing in this run."""
-        return list(idle_settings(self.definition, self.model, self.plan))
+        return list(idle_settings(self.project, self.workload, self.roster))
 
     def _gaps_in_the_attack(self) -> Iterator[str]:
-        experiment, attackers = self.experiment, self.plan.attackers
+        experiment, attackers = self.experiment, self.roster.attackers
         firsts = [each.rounds[0] if each.rounds else math.inf for each in attackers]
         idle = [each.id for each, first in zip(attackers, firsts) if first > experiment.rounds]
         if idle:
             yield f"The run ends in round {experiment.rounds}, before attackers {idle} strike"
-        parts = self.model.poison.trigger.part_count if self.model.poison else 1
+        parts = self.workload.poison.trigger.part_count if self.workload.poison else 1
         if attackers[0].part != WHOLE and len(attackers) < parts:
             yield f"Only {len(attackers)} of the trigger's {parts} parts are planted"
         start = 1 + experiment.warmup.rounds * bool(experiment.weights)
@@ -96,35 +96,35 @@ class Study:
             yield f"Neurotoxin masks nothing in round {start}, which has no global step before it"
 
 
-def prepare(definition: Definition, engine: Engine) -> Study:
+def prepare(project: ProjectFiles, engine: Engine) -> Simulation:
     """Make every check that can be made without training."""
-    model = build_model(definition, engine.prober(definition.folders))
-    source = Source(model.train.data, training=True)
-    with modules_from(definition.folders):
+    workload = build_workload(project, engine.prober(project.folders))
+    source = Source(workload.train.data, training=True)
+    with modules_from(project.folders):
         sizes = np.array([len(share) for share in source.shares])
-    plan = Plan(definition.experiment, model, sizes)
-    engine.check(model)
-    engine.worker_count = worker_count(model, definition.experiment, engine.workers, engine.gpus)
+    roster = Roster(project.experiment, workload, sizes)
+    engine.check(workload)
+    engine.worker_count = worker_count(workload, project.experiment, engine.workers, engine.gpus)
     weights = None
     unused: tuple[str, ...] = ()
-    if definition.experiment.weights:
-        blobs = _read_weights(Path(definition.experiment.weights), model, definition)
-        weights = model.layout.from_blobs(blobs, definition.experiment.weights)
-        unused = tuple(name for name in blobs if name not in model.layout.layers)
+    if project.experiment.weights:
+        blobs = _read_weights(Path(project.experiment.weights), workload, project)
+        weights = workload.layout.from_blobs(blobs, project.experiment.weights)
+        unused = tuple(name for name in blobs if name not in workload.layout.layers)
         if not np.isfinite(weights).all():
-            raise InputError(f"{definition.experiment.weights}: holds values that are not finite")
-    test_source = Source(model.test.data, training=False)
-    return Study(definition, model, plan, source, test_source, weights, unused)
+            raise InputError(f"{project.experiment.weights}: holds values that are not finite")
+    test_source = Source(workload.test.data, training=False)
+    return Simulation(project, workload, roster, source, test_source, weights, unused)
 
 
-def _read_weights(path: Path, model: Model, definition: Definition) -> Blobs:
+def _read_weights(path: Path, workload: Workload, project: ProjectFiles) -> Blobs:
     if not path.is_file():
-        rounds = definition.experiment.warmup.rounds or definition.experiment.rounds
+        rounds = project.experiment.warmup.rounds or project.experiment.rounds
         raise InputError(
             f"the weights file {path} is not there. Add --train-warmup to train the clean rounds "
             f"in this run, or make it as the final.caffemodel of: fedcaffe train --solver "
-            f"'{definition.solver_path}' --set attack.attackers=0 --train-warmup --rounds {rounds}"
+            f"'{project.solver_path}' --set attack.attackers=0 --train-warmup --rounds {rounds}"
         )
     if checkpoints.is_checkpoint(path):
-        return checkpoints.to_blobs(checkpoints.read(path).state_dict, model.layout)
+        return checkpoints.to_blobs(checkpoints.read(path).state_dict, workload.layout)
     return read_blobs(path)

@@ -8,10 +8,10 @@ from typing import Sequence
 
 import numpy as np
 
-from fedcaffe.config.experiment import MAX_ROUNDS, Experiment
-from fedcaffe.engines.tasks import Schedule, Task
-from fedcaffe.nets.model import Model
+from fedcaffe.config.experiment import MAX_ROUNDS, ExperimentSettings
+from fedcaffe.engines.tasks import RateSchedule, Task
 from fedcaffe.nets.spec import require
+from fedcaffe.nets.workload import Workload
 from layers.batches import ROOT_SET
 from layers.draws import keyed_random
 from layers.plugins import calling
@@ -25,9 +25,11 @@ class Attacker:
     rounds: Sequence[int]
 
 
-class Plan:
-    def __init__(self, experiment: Experiment, model: Model, sizes: np.ndarray) -> None:
-        self.experiment, self.model, self.sizes = experiment, model, sizes
+class Roster:
+    def __init__(
+        self, experiment: ExperimentSettings, workload: Workload, sizes: np.ndarray
+    ) -> None:
+        self.experiment, self.workload, self.sizes = experiment, workload, sizes
         holders = np.flatnonzero(sizes)
         self._require_holders("cohort_ids", experiment.cohort_ids or [])
         require(
@@ -42,16 +44,16 @@ class Plan:
         self._check_cohorts()
         self.most_steps = most = self._steps(sizes.max(), experiment.local_epochs)
         require(
-            model.rule.lr_policy != "poly" or most <= model.rule.max_iter,
+            workload.rule.lr_policy != "poly" or most <= workload.rule.max_iter,
             f"lr_policy 'poly' reaches zero at max_iter, and a participant takes {most} steps",
         )
         require(
-            model.train.data.holdout or not experiment.defence.needs_root_set,
+            workload.train.data.holdout or not experiment.defence.needs_root_set,
             f"{experiment.defence.name} needs a root set: set "
-            f"layers.{model.train.data_layer.name}.holdout, to 100 for example",
+            f"layers.{workload.train.data_layer.name}.holdout, to 100 for example",
         )
         with calling(experiment.defence, "check_net"):
-            experiment.defence.check_net(model.layout, model.test.classes)
+            experiment.defence.check_net(workload.layout, workload.test.classes)
 
     def _require_holders(self, key: str, ids: Sequence[int]) -> None:
         last = len(self.sizes) - 1
@@ -60,7 +62,7 @@ class Plan:
             require(self.sizes[id], f"{key}: participant {id} holds no images")
 
     def _choose_attackers(self) -> list[Attacker]:
-        attack, poison = self.experiment.attack, self.model.poison
+        attack, poison = self.experiment.attack, self.workload.poison
         if isinstance(attack.attackers, list):
             ids = attack.attackers
             self._require_holders("attack.attackers", ids)
@@ -148,10 +150,10 @@ class Plan:
         return sorted(list(candidates)[: experiment.cohort])
 
     def _batches(self, images: int) -> int:
-        return math.ceil(images / self.model.train.data.batch_size)
+        return math.ceil(images / self.workload.train.data.batch_size)
 
     def _steps(self, images: int, epochs: int) -> int:
-        batches, iter_size = self._batches(images), self.model.rule.iter_size
+        batches, iter_size = self._batches(images), self.workload.rule.iter_size
         if self.experiment.format1:  # Each step took `iter_size` batches, however few there were.
             return math.ceil(batches * epochs / iter_size)
         return math.ceil(batches / iter_size) * epochs
@@ -167,9 +169,9 @@ class Plan:
         attack, images = self.experiment.attack, self.sizes[attacker.id]
         epochs = attack.epochs or self.experiment.local_epochs
         drops = [-(-epochs * fifths // 5) for fifths in (1, 4)] if attack.rate_drops else []
-        rate = self.model.rule.base_lr if attack.rate is None else attack.rate
+        rate = self.workload.rule.base_lr if attack.rate is None else attack.rate
         drop_steps = tuple(self._steps(images, epoch) for epoch in drops)
-        schedule = Schedule(rate, drop_steps, attack.momentum_drops)
+        schedule = RateSchedule(rate, drop_steps, attack.momentum_drops)
         task = self._task(round, attacker.id, images, epochs)
         return replace(task, part=attacker.part, schedule=schedule)
 

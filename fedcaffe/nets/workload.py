@@ -60,7 +60,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Model:
+class Workload:
     train: Side
     test: Side
     layout: Layout

@@ -9,7 +9,7 @@ from typing import Any, Mapping
 
 from fedcaffe.config import feed, formats, presets
 from fedcaffe.config.dba import settings as reference
-from fedcaffe.config.experiment import Experiment
+from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.config.overrides import merge, nested, plain, set_fields
 from fedcaffe.nets.prototxt import NetFile
 from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
@@ -27,14 +27,14 @@ _COMMON_KEYS = ("dataset", "root", "resize", "trigger", "target")
 
 
 @dataclass(frozen=True)
-class Definition:
+class ProjectFiles:
     """Everything that the user wrote. Paths in it are absolute."""
 
     name: str
     solver: Message
     solver_path: Path
     net: NetFile
-    experiment: Experiment
+    experiment: ExperimentSettings
     folders: tuple[Path, ...]
     """Where the user's own modules are looked for."""
     notices: tuple[str, ...] = ()
@@ -44,7 +44,7 @@ class Definition:
         return self.net.in_state(phase, states[0] if states else None)
 
 
-def load_definition(
+def read_project(
     solver: str | Path | None,
     params: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -52,7 +52,7 @@ def load_definition(
     train_warmup: bool = False,
     beside: Path = Path(),
     format1: bool = False,
-) -> Definition:
+) -> ProjectFiles:
     """`settings` has dotted keys, and wins over the files. Paths may be relative to `beside`.
 
     With `format1`, or from the files of such a run folder, what is not given is as it was then.
@@ -83,12 +83,12 @@ def load_definition(
     folders = tuple(dict.fromkeys(folder.absolute() for folder in [*near, beside, Path()]))
     layer_values = values.pop("layers", None) or {}
     with modules_from(folders):
-        experiment = validate(Experiment, values, where)
+        experiment = validate(ExperimentSettings, values, where)
     name = run_name(solver, params, beside)
-    definition = Definition(
+    project = ProjectFiles(
         name, solver_message, solver_path, net, experiment, folders, tuple(notices)
     )
-    return replace(definition, net=_override_layers(definition, layer_values, data, where))
+    return replace(project, net=_override_layers(project, layer_values, data, where))
 
 
 def run_name(solver: str | Path | None, params: str | Path | None, beside: Path = Path()) -> str:
@@ -178,9 +178,9 @@ def _one_net(solver: Message, path: Path) -> NetFile:
 
 
 def _override_layers(
-    definition: Definition, values: Any, data: str | Path | None, where: str
+    project: ProjectFiles, values: Any, data: str | Path | None, where: str
 ) -> NetFile:
-    net = replace(definition.net, message=copy_of(definition.net.message))
+    net = replace(project.net, message=copy_of(project.net.message))
     layers = list(net.message.layer)
     if not isinstance(values, dict):
         raise InputError(f"{where}: layers: expected settings under each layer's name")
@@ -203,7 +203,7 @@ def _override_layers(
         if feed.is_ours(layer, feed.DATA) or feed.is_ours(layer, feed.POISON):
             written = feed.read_param_str(layer, net.where(index))
             merged = merge(_absolute_layer_paths(written, net.path.parent), change)
-            if definition.experiment.format1:
+            if project.experiment.format1:
                 merged.setdefault("format1", True)
             feed.write_param_str(layer, merged)
         elif layer.type != "Python":
