@@ -16,12 +16,12 @@ import numpy as np
 import fedcaffe
 from fedcaffe import cli
 from fedcaffe.config.project import read_project
-from fedcaffe.engines.availability import choose_engine, real_caffe
-from fedcaffe.engines.engine import Engine
+from fedcaffe.engines.availability import real_caffe
+from fedcaffe.engines.engine import Engine, choose_kind
 from fedcaffe.simulation.setup import prepare
 
 ROOT = Path(__file__).resolve().parent.parent
-ENGINE = choose_engine("auto")
+ENGINE = choose_kind("auto").name
 CAFFE_PYTHON = shutil.which(os.environ.get("CAFFE_PYTHON") or ROOT / ".caffe/bin/python")
 
 if ENGINE == "caffe":

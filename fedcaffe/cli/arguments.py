@@ -9,7 +9,7 @@ import traceback
 from typing import Any, Callable, Sequence
 
 from fedcaffe.cli import commands
-from fedcaffe.engines.availability import ENGINES
+from fedcaffe.engines.engine import ENGINES
 from fedcaffe.errors import RunError
 from fedcaffe.nets.resnet import STAGES, STYLES
 from fedcaffe.simulation.resources import USE_LESS

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import logging
+import sys
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Sequence
 
 import numpy as np
 
-from fedcaffe.engines import availability
-from fedcaffe.engines.processes import Child, Local, share_out
+from fedcaffe.engines.caffe.kind import RealCaffe
+from fedcaffe.engines.kind import Kind, Place
+from fedcaffe.engines.processes import Local, share_out
+from fedcaffe.engines.pytorch.kind import PyTorch
 from fedcaffe.engines.tasks import Request, Task, Trained
 from fedcaffe.engines.worker import Worker
 from fedcaffe.errors import RunError
@@ -18,15 +21,28 @@ from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.graph import Probe
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import Spec, Unsupported, require
-from fedcaffe.nets.table import describe
 from fedcaffe.nets.workload import Workload
+from layers.settings import InputError, suggest
 
 log = logging.getLogger("fedcaffe")
 
-TORCH_SOLVERS = ("SGD", "Nesterov", "Adam")
+_KINDS = {kind.name: kind for kind in (RealCaffe(), PyTorch())}
+ENGINES = ("auto", *_KINDS)
 _BATCHES_A_JOB = 2
 # Of one batch's activations. A stack saves launches, and moves over three times the memory.
 _LARGEST_STACKED_BYTES = 2**26
+
+
+def choose_kind(name: str) -> Kind:
+    """`auto` is the first that this Python has."""
+    require(name in ENGINES, f"unknown engine '{name}'{suggest(name, ENGINES)}")
+    lacks = []
+    for kind in [_KINDS[name]] if name in _KINDS else _KINDS.values():
+        lack = kind.lack()
+        if lack is None:
+            return kind
+        lacks.append(lack)
+    raise InputError(f"in {sys.executable}, {', and '.join(lacks)}")
 
 
 class Engine:
@@ -44,7 +60,8 @@ class Engine:
         sharers: int = 1,
     ) -> None:
         require(workers is None or workers > 0, f"workers must be at least 1, not {workers}")
-        self.name = availability.choose_engine(name)
+        self.kind = choose_kind(name)
+        self.name = self.kind.name
         self.gpus, self.workers, self._stack = gpus, workers, stack
         self._sharers = sharers
         self._hosts: list[Any] = []
@@ -63,22 +80,13 @@ class Engine:
         self._prober, self._hosts = None, []
 
     def _host(self, alone: bool) -> Any:
-        # Python layers bind to whichever `caffe` is imported, so the stand-in keeps apart from it.
-        clashes = self.name == "torch" and availability.real_caffe() is not None
-        factory = partial(Worker, self.name)
-        if self.name == "caffe" and not self.gpus and availability.caffe_has_cuda():
-            return Child(factory, CUDA_VISIBLE_DEVICES="")  # It takes GPU 0 even in CPU mode.
-        return (Local if alone and not clashes else Child)(factory)
+        return self.kind.host(partial(Worker, self.kind), alone, bool(self.gpus))
 
     def prober(self, folders: Sequence[Path]) -> Probe:
         def probe(layer: Message, bottoms: Sequence[Shape]) -> Spec:
-            if layer.type != "Python" and self.name == "torch":
-                try:
-                    describe(layer, bottoms)
-                except Unsupported as error:
-                    raise Unsupported(f"{error} in the torch engine; use real Caffe") from error
-            # Real Caffe aborts on what it dislikes, and must not take the driver with it.
-            self._prober = self._prober or self._host(alone=self.name == "torch")
+            self.kind.check_layer(layer, bottoms)
+            # What aborts must not take the driver with it.
+            self._prober = self._prober or self._host(alone=not self.kind.aborts)
             try:
                 spec: Spec = self._prober.call("probe", layer.SerializeToString(), bottoms, folders)
             except RunError as error:
@@ -87,33 +95,18 @@ class Engine:
 
         return probe
 
-    def check(self, workload: Workload) -> None:
-        """Refuse what this engine cannot run."""
-        if self.name == "torch":
-            known = workload.rule.type in TORCH_SOLVERS
-            require(
-                known, f"solver type {workload.rule.type} is not implemented in the torch engine"
-            )
-        else:
-            require(
-                workload.precision == "float32", f"precision {workload.precision} needs PyTorch"
-            )
-            require(not workload.stack, "stack: true needs PyTorch")
-            availability.require_python_layers()
-
     def open(self, workload: Workload) -> None:
-        """Start the workers, unless they are running, and give them the model."""
+        """Start the workers, unless they are running, and give them the workload."""
         self._workload = workload
         if self._prober:
             self._prober.close()
             self._prober = None
         if not self._hosts:
-            self._hosts = [
-                self._host(alone=self.worker_count == 1) for _ in range(self.worker_count)
-            ]
+            count = self.worker_count
+            self._hosts = [self._host(alone=count == 1) for _ in range(count)]
             found = share_out(self._hosts, self._hosts, lambda _, host: host.call("start"))[0]
             self._place_workers(found)
-        on_gpu = self.name == "torch" and bool(self.gpus)
+        on_gpu = self.kind.prefers_gpus and bool(self.gpus)
         if workload.precision == "tf32" and not on_gpu:
             log.warning("precision: tf32 has no effect on the CPU, which computes in float32")
         asked = workload.stack if self._stack is None else self._stack
@@ -124,7 +117,7 @@ class Engine:
         share_out(self._hosts, placed, lambda _, pair: self._open(workload, *pair))
 
     def _place_workers(self, found: int) -> None:
-        if self.gpus is None and self.name == "torch":
+        if self.gpus is None and self.kind.prefers_gpus:
             self.gpus = [0] if found else []
             if not found:
                 log.info("PyTorch finds no GPU, so it runs on the CPU")
@@ -134,13 +127,14 @@ class Engine:
                 self._hosts = [self._host(alone=True)]
         gpus = list(self.gpus or [])
         for gpu in gpus:
-            availability.require_gpu(self.name, gpu, found)
+            self.kind.check_gpu(gpu, found)
         self._places = [gpus[i % len(gpus)] if gpus else None for i in range(len(self._hosts))]
         self.device = f"gpu {','.join(map(str, gpus))}" if gpus else "cpu"
 
     def _open(self, workload: Workload, host: Any, gpu: int | None) -> None:
-        host.call("use_folders", workload.folders)  # First, as the model may hold a user's classes.
-        host.call("open", workload, gpu, self._stacked, self._sharers * self._places.count(gpu))
+        host.call("use_folders", workload.folders)  # First, as it may hold a user's classes.
+        sharers = self._sharers * self._places.count(gpu)
+        host.call("open", workload, Place(gpu, self._stacked, sharers))
 
     @cached_property
     def versions(self) -> dict[str, str]:
@@ -150,25 +144,25 @@ class Engine:
         count = len(self._hosts)
         return f"{self.name} on {self.device}, {count} worker{'s' * (count > 1)}"
 
-    def _map(self, method: str, weights: np.ndarray, jobs: Sequence[Any]) -> list[Any]:
+    def _map(
+        self, method: str, weights: np.ndarray, jobs: Sequence[Any], *options: Any
+    ) -> list[Any]:
         loaded = set()
 
         def work(host: Any, job: Any) -> Any:
             if host not in loaded:
                 host.call("load", weights)
                 loaded.add(host)
-            return host.call(method, job)
+            return host.call(method, job, *options)
 
         return share_out(self._hosts, jobs, work)
 
     def train(self, weights: np.ndarray, tasks: Sequence[Task], on_device: bool = False) -> Trained:
         """With `on_device`, the matrices stay tensors where one device in this process has all."""
         if self._takes_cohorts and len(self._hosts) == 1:
-            stays = on_device and self.name == "torch" and isinstance(self._hosts[0], Local)
-            trained: Trained = self._map("train_on_device" if stays else "train", weights, [tasks])[
-                0
-            ]
-            return trained
+            stays = on_device and isinstance(self._hosts[0], Local)
+            trained: list[Trained] = self._map("train", weights, [tasks], stays)
+            return trained[0]
         # Longest first, so that workers finish together, and stacks shrink from the end.
         order = sorted(range(len(tasks)), key=lambda index: -tasks[index].steps)
         count = min(len(self._hosts), len(tasks)) if self._takes_cohorts else len(tasks)

@@ -98,7 +98,8 @@ class Request(NamedTuple):
 class Backend(Protocol):
     def load(self, weights: np.ndarray) -> None: ...
 
-    def train(self, tasks: Sequence[Task]) -> Trained: ...
+    def train(self, tasks: Sequence[Task], on_device: bool = False) -> Trained:
+        """With `on_device`, the matrices may stay where they were computed."""
 
     def logits(self, request: Request) -> np.ndarray: ...
 

@@ -11,6 +11,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fedcaffe.config.project import EXPERIMENT, read_project
+from fedcaffe.config.roles import Role, without
 from fedcaffe.engines.engine import Engine
 from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.nets.spec import require
@@ -21,8 +22,8 @@ from fedcaffe.runs.resolved import SOLVER
 from fedcaffe.simulation.round import ServerState, Submissions, aggregate, attack_caller
 from fedcaffe.simulation.setup import Simulation, prepare
 from layers.plugins import modules_from
+from layers.settings import InputError
 
-_SERVERS_KEYS = ("defence", "clip", "noise")
 _WITHOUT_MEMORY = set(DEFENCES) - {"foolsgold", "centered_clip"}
 
 
@@ -30,9 +31,8 @@ def replay(
     run: Run, settings: Mapping[str, Any], engine: Engine, data: str | None = None
 ) -> dict[str, list[list[Any]]]:
     """Tables of what the defence decides. Each round starts from the run's own global model."""
-    for key in settings:
-        known = key.partition(".")[0] in _SERVERS_KEYS
-        require(known, f"--set {key}: a replay can change only {', '.join(_SERVERS_KEYS)}")
+    for key in without(settings, Role.DEFENCE):
+        raise InputError(f"--set {key}: a replay can change only defence, clip and noise")
     named = (run.path / UPDATES).glob("round_*.npz")
     files = sorted((f for f in named if re.fullmatch(r"round_\d+", f.stem)), key=_round_of)
     require(files, f"{run.path}: has no saved updates; train with --set save_updates=true")

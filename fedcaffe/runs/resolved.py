@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import re
 from pathlib import Path
 from typing import Any
 
@@ -115,11 +114,6 @@ def _written_settings(project: ProjectFiles) -> dict[str, Any]:
     solver = json_format.MessageToDict(project.solver, preserving_proto_field_name=True)
     experiment = project.experiment.model_dump(mode="json")
     return flattened({**experiment, "solver": solver, "layers": layers})
-
-
-def is_trigger_setting(key: str) -> bool:
-    """Whether a flat setting is the poison layer's, and so leaves clean training alone."""
-    return key.startswith("layers.") and bool(re.search(r"\.(trigger\.|target$|per_batch$)", key))
 
 
 def flat_settings(project: ProjectFiles) -> dict[str, Any]:

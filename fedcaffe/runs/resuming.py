@@ -10,6 +10,7 @@ from typing import Any, Mapping
 from google.protobuf import text_format
 
 from fedcaffe.config.project import ProjectFiles
+from fedcaffe.config.roles import Role, without
 from fedcaffe.nets.schema import pb
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.checkpoint import CHECKPOINT, Mark
@@ -19,7 +20,7 @@ from fedcaffe.runs.resolved import flat_settings, stored_project
 from fedcaffe.simulation.setup import Simulation
 from layers.settings import InputError
 
-MAY_CHANGE = ("rounds", "report")
+MAY_CHANGE = (Role.LENGTH, Role.REPORT)
 
 
 def check_resume(simulation: Simulation, folder: Path) -> tuple[int, dict[str, bytes]]:
@@ -79,8 +80,8 @@ def _refuse_changes(
 ) -> None:
     changes = [
         f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
-        for key in {**before, **now}
-        if key not in MAY_CHANGE and not _same(key, before.get(key), now.get(key))
+        for key in without({**before, **now}, *MAY_CHANGE)
+        if not _same(key, before.get(key), now.get(key))
     ]
     if changes:
         listed = "; ".join(changes)

@@ -18,6 +18,7 @@ import yaml
 
 from fedcaffe.config.formats import FORMAT, INFO
 from fedcaffe.config.project import EXPERIMENT
+from fedcaffe.config.roles import only
 from fedcaffe.engines.engine import Engine
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.checkpoint import Mark, Progress
@@ -104,7 +105,7 @@ class RunWriter:
         self._info = Run(self.folder).info
         self.round, tables = check_resume(self.simulation, self.folder)
         self._restore_tables(tables)
-        self._allow({key: settings[key] for key in MAY_CHANGE})
+        self._allow(only(settings, *MAY_CHANGE))
 
     def _allow(self, changed: dict[str, Any]) -> None:
         written = read_mapping(self.folder / EXPERIMENT)

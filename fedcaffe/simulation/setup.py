@@ -103,7 +103,7 @@ def prepare(project: ProjectFiles, engine: Engine) -> Simulation:
     with modules_from(project.folders):
         sizes = np.array([len(share) for share in source.shares])
     roster = Roster(project.experiment, workload, sizes)
-    engine.check(workload)
+    engine.kind.check(workload)
     engine.worker_count = worker_count(workload, project.experiment, engine.workers, engine.gpus)
     weights = None
     unused: tuple[str, ...] = ()

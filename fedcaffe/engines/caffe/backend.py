@@ -203,7 +203,7 @@ class CaffeBackend:
         self._weights = weights
         self._test_net_is_current = False
 
-    def train(self, tasks: Sequence[Task]) -> Trained:
+    def train(self, tasks: Sequence[Task], on_device: bool = False) -> Trained:
         self._test_net_is_current = False
         parts = []
         for task in tasks:

@@ -46,17 +46,16 @@ class TorchBackend:
         self._weights = torch.tensor(weights, device=self._device)
         self._evaluator_is_current = False
 
-    def train(self, tasks: Sequence[Task]) -> Trained:
-        trained = self.train_on_device(tasks)
-        gradients = None if trained.gradients is None else matrices.on_host(trained.gradients)
-        return Trained(matrices.on_host(trained.updates), gradients, trained.traces)
-
-    def train_on_device(self, tasks: Sequence[Task]) -> Trained:
-        """As `train`, with the matrices left as tensors."""
+    def train(self, tasks: Sequence[Task], on_device: bool = False) -> Trained:
         with devices.arithmetic(self._device, self._workload.precision):
             if isinstance(self._trainer, Lanes):
-                return _trained(tasks, self._in_lanes(tasks))
-            return self._in_stacks(tasks)
+                trained = _trained(tasks, self._in_lanes(tasks))
+            else:
+                trained = self._in_stacks(tasks)
+        if on_device:
+            return trained
+        gradients = None if trained.gradients is None else matrices.on_host(trained.gradients)
+        return Trained(matrices.on_host(trained.updates), gradients, trained.traces)
 
     def _in_lanes(self, tasks: Sequence[Task]) -> Finished:
         while True:

@@ -15,6 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Dict, Sequence
 
+from fedcaffe.engines.kind import Kind
 from fedcaffe.launch.sweeps.jobs import Ended, Job, Runner
 from fedcaffe.runs.checkpoint import CHECKPOINT
 from fedcaffe.runs.files import LOCK, write_atomically
@@ -78,7 +79,7 @@ class RayExecutor:
     def __init__(
         self,
         address: str,
-        engine: str,
+        engine: Kind,
         gpus: Sequence[int] | None,
         data: dict[str, Dataset],
         memory: int,
@@ -96,9 +97,9 @@ class RayExecutor:
             self.close()
             raise InputError(f"--gpu: the cluster at {address} has no GPUs")
         # Caffe is usually a CPU build, so it takes a GPU only when asked to.
-        on_gpu = bool(gpus) or (gpus is None and has_gpus and engine == "torch")
+        on_gpu = bool(gpus) or (gpus is None and has_gpus and engine.prefers_gpus)
         self._options = {
-            "engine": engine,
+            "engine": engine.name,
             "gpus": [0] if on_gpu else [],  # Ray shows a task only its own.
             "seconds": SLICE_SECONDS,
             "rounds": max(SLICE_BYTES // max(saved, 1), 1),

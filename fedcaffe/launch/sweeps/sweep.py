@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Collection, Iterator, Sequence, TypeVar
 
 from fedcaffe.config.formats import INFO, is_format1
+from fedcaffe.config.roles import Role, only
 from fedcaffe.engines.engine import Engine
 from fedcaffe.errors import RunError
 from fedcaffe.launch.sweeps.cluster import RayExecutor
@@ -21,7 +22,7 @@ from fedcaffe.nets.spec import require
 from fedcaffe.runs.alike import grouped, kind_of
 from fedcaffe.runs.files import is_vacant, locked, write_atomically
 from fedcaffe.runs.reader import Run
-from fedcaffe.runs.resolved import flat_settings, is_trigger_setting
+from fedcaffe.runs.resolved import flat_settings
 from fedcaffe.runs.resuming import check_resume
 from fedcaffe.runs.writer import open_run
 from fedcaffe.simulation.resources import needs, worker_count
@@ -35,10 +36,6 @@ T = TypeVar("T")
 MARK = "sweep.json"
 _PROGRESS_SECONDS = 3
 _MOST_SHARING = 200  # Each run that shares a warm-up holds a file open.
-_AFTER_THE_WARMUP = (
-    "attack defence clip noise server_rate local_rounds rounds evaluation modules report "
-    "save_updates save_rounds reference_csv"
-).split()
 
 
 def run_sweep(
@@ -127,7 +124,7 @@ def _executor(
             sum(needs(simulation.workload, simulation.experiment)) for simulation in simulations
         )
         saved = max(map(_saved_bytes, simulations))
-        return RayExecutor(ray, engine.name, engine.gpus, data, memory, saved)
+        return RayExecutor(ray, engine.kind, engine.gpus, data, memory, saved)
     engine.open(simulations[0].workload)  # It finds the GPUs, and refuses one that is missing.
     gpus = engine.gpus or []
     counts = [
@@ -162,12 +159,7 @@ def _command(grid: Grid, data: str | None, engine: str) -> list[str]:
 
 def _warmup_key(simulation: Simulation) -> str:
     """The same for runs whose clean opening rounds train alike."""
-    settings = flat_settings(simulation.project).items()
-    kept = {
-        key: value
-        for key, value in settings
-        if key.partition(".")[0] not in _AFTER_THE_WARMUP and not is_trigger_setting(key)
-    }
+    kept = only(flat_settings(simulation.project), Role.SEED, Role.TRAINING)
     # Users' layers and partitions shape the warm-up too, and are found through these folders.
     return json.dumps([kept, simulation.checksums(), simulation.project.folders], default=str)
 

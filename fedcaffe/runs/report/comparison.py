@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Sequence
 
+from fedcaffe.config.roles import Role, without
 from fedcaffe.runs.overview import is_plain_layer
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.report import summary
@@ -15,7 +16,6 @@ from fedcaffe.runs.report import summary
 log = logging.getLogger("fedcaffe")
 
 _MAX_KEYS_IN_A_LABEL = 3
-_OUTPUTS = ("report", "save_rounds", "save_updates", "reference_csv")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class Comparison:
 
 def _described(run: Run) -> dict[str, Any]:
     data = "/".join(dict.fromkeys(checksum[:8] for checksum in run.info["data"].values()))
-    return {**run.settings, "engine": run.info.get("engine"), "data": data}
+    settings = without(run.settings, Role.REPORT, Role.OUTPUT)
+    return {**settings, "engine": run.info.get("engine"), "data": data}
 
 
 def _how_far(run: Run) -> str:
@@ -70,8 +71,8 @@ def _distinct(runs: Sequence[Run]) -> list[Run]:
     """The same settings and seed give the same run, so a copy or a repeat is no further seed."""
     firsts: dict[str, Run] = {}
     for run in runs:
-        values = {key: value for key, value in _described(run).items() if key not in _OUTPUTS}
-        first = firsts.setdefault(json.dumps([values, _how_far(run)], sort_keys=True), run)
+        identity = json.dumps([_described(run), _how_far(run)], sort_keys=True)
+        first = firsts.setdefault(identity, run)
         if first.path.resolve() != run.path.resolve():
             log.warning("%s has the settings and seed of %s, and counts once", run.path, first.path)
     return list(firsts.values())
@@ -81,7 +82,7 @@ def of_any(runs: Sequence[Run]) -> Comparison:
     """Label groups by the settings that tell them apart, or by folder where many do."""
     runs = _distinct(runs)
     described = list(map(_described, runs))
-    keys = {key: None for values in described for key in values if key not in ("seed", *_OUTPUTS)}
+    keys = {key: None for values in described for key in without(values, Role.SEED)}
     varied = [key for key in keys if len({str(values.get(key)) for values in described}) > 1]
     groups: dict[tuple[str, ...], list[Run]] = {}
     for run, values in zip(runs, described):

@@ -16,6 +16,7 @@ from fedcaffe.runs.report import exhibits, figures, summary
 from fedcaffe.runs.report.comparison import Comparison
 
 _MAX_PANELS = 24
+_MAX_LINES = 24
 _CURVES = {"accuracy": "Accuracy", "attack_success": "Attack success"}
 
 
@@ -79,6 +80,12 @@ def _curve_exhibits(runs: Sequence[Run], section: str, prefix: str) -> Iterator[
         )
 
 
+def _in_parts(groups: dict[str, list[Run]]) -> list[dict[str, list[Run]]]:
+    """A longer legend would leave the curves no room."""
+    items = list(groups.items())
+    return [dict(items[start : start + _MAX_LINES]) for start in range(0, len(items), _MAX_LINES)]
+
+
 def _comparison_exhibits(comparison: Comparison) -> Iterator[_Exhibit]:
     if len(comparison.axes) == 2:
         caption = f"{comparison.axes[0]} against {comparison.axes[1]}; means over seeds."
@@ -86,7 +93,8 @@ def _comparison_exhibits(comparison: Comparison) -> Iterator[_Exhibit]:
     panels: dict[tuple[str, ...], dict[str, list[Run]]] = {}
     for labels, runs in comparison.groups.items():
         panels.setdefault(labels[:-1], {})[labels[-1] if labels else "all"] = runs
-    for number, (labels, groups) in enumerate(list(panels.items())[:_MAX_PANELS], 1):
+    split = [(labels, part) for labels, groups in panels.items() for part in _in_parts(groups)]
+    for number, (labels, groups) in enumerate(split[:_MAX_PANELS], 1):
         strikes = _strikes([run for runs in groups.values() for run in runs])
         for column, name in _CURVES.items():
             lines = {key: [summary.curve(r, column) for r in runs] for key, runs in groups.items()}

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Sequence
 import numpy as np
 from scipy.special import stdtrit
 
+from fedcaffe.config.roles import Role, only
 from fedcaffe.runs.reader import Run
-from fedcaffe.runs.resolved import is_trigger_setting
 
 FADED_BELOW = 0.5
 MEASURES = {
@@ -24,7 +24,6 @@ MEASURES = {
     "defence_seconds": "Defence, ms",
 }
 _SCALES = {"lifespan": 1, "defence_seconds": 1000}
-_ATTACK_ONLY = ("attack.", "evaluation.parts", "evaluation.every", "modules.", "save_", "report")
 
 
 class Interval(NamedTuple):
@@ -49,12 +48,8 @@ def strike_rounds(run: Run) -> list[int]:
 
 
 def _without_attack(run: Run) -> dict[str, Any]:
-    kept = {
-        key: value
-        for key, value in run.settings.items()
-        if not (key.startswith(_ATTACK_ONLY) or is_trigger_setting(key))
-    }
-    return {**kept, "rounds": None, "data": run.info["data"]}
+    roles = Role.SEED, Role.TRAINING, Role.SERVER, Role.DEFENCE, Role.TEST_IMAGES
+    return {**only(run.settings, *roles), "data": run.info["data"]}
 
 
 def clean_twin(run: Run, others: Sequence[Run]) -> Run | None:

@@ -231,7 +231,7 @@ class Choice(Case):
             ("cifar10", {**cifar, "stack": True}, True),
         ):
             self.simulation(settings, preset, gpus=[0], sharers=3)
-            self.assertEqual(opened.call_args.args[1:], (0, stacked, 3))
+            self.assertEqual(opened.call_args.args[1], (0, stacked, 3))
 
 
 class UpdatesOnTheDevice(OnADevice):

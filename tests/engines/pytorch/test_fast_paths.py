@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from fedcaffe.engines import availability, engine
+from fedcaffe.engines import availability
 from fedcaffe.engines.caffe.backend import CaffeBackend
 from fedcaffe.engines.pytorch import ops
 from fedcaffe.engines.pytorch.backend import TorchBackend
@@ -202,9 +202,8 @@ class BesideRealCaffe(Case):
     def test_the_engine_keeps_its_stand_in_in_a_child_process(self):
         self.project()
         alone = self.train()
-        with mock.patch.object(availability, "real_caffe", object), mock.patch.object(
-            engine, "Local", None
-        ):
+        never_local = mock.patch("fedcaffe.engines.pytorch.kind.Local", None)
+        with mock.patch.object(availability, "real_caffe", object), never_local:
             self.assert_same_run(self.train(engine="torch"), alone)
 
 

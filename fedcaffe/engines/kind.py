@@ -1,0 +1,65 @@
+"""What differs between the engines. Each answers for itself, and nothing asks for its name."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from contextlib import ExitStack
+from typing import Any, Callable, NamedTuple, Sequence
+
+from fedcaffe.engines.tasks import Backend
+from fedcaffe.nets.fillers import Shape
+from fedcaffe.nets.schema import Message
+from fedcaffe.nets.workload import Workload
+
+
+class Place(NamedTuple):
+    """Where a worker computes."""
+
+    gpu: int | None
+    stack: bool
+    sharers: int
+    """How many processes divide that GPU's memory."""
+
+
+class Kind(ABC):
+    name: str
+    aborts: bool
+    """Whether bad input can end its process."""
+    prefers_gpus: bool
+    """Whether it takes a GPU unasked, and trains a whole cohort there at once."""
+
+    @abstractmethod
+    def lack(self) -> str | None:
+        """Why this Python does not have it, if it does not."""
+
+    @abstractmethod
+    def check(self, workload: Workload) -> None:
+        """Refuse what it cannot run."""
+
+    @abstractmethod
+    def check_layer(self, layer: Message, bottoms: Sequence[Shape]) -> None:
+        """Refuse a layer outside the table that it could not set up either."""
+
+    @abstractmethod
+    def check_gpu(self, gpu: int, found: int) -> None:
+        """`found` is what `count_gpus` gave."""
+
+    @abstractmethod
+    def host(self, factory: Callable[[], Any], alone: bool, on_gpu: bool) -> Any:
+        """A `Local` or a `Child` for a worker. Only one that is `alone` may be local."""
+
+    # The rest is called in a worker.
+
+    @abstractmethod
+    def start(self, exits: ExitStack) -> Any:
+        """Its pycaffe."""
+
+    @abstractmethod
+    def version(self) -> str: ...
+
+    @abstractmethod
+    def count_gpus(self) -> int:
+        """0 if it cannot tell."""
+
+    @abstractmethod
+    def backend(self, workload: Workload, place: Place, exits: ExitStack) -> Backend: ...

@@ -1,0 +1,67 @@
+"""PyTorch as an engine. Only a worker imports it: that is slow, and it may not be there."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any, Callable, Sequence
+
+from fedcaffe.engines import availability
+from fedcaffe.engines.kind import Kind, Place
+from fedcaffe.engines.processes import Child, Local
+from fedcaffe.engines.tasks import Backend
+from fedcaffe.nets.fillers import Shape
+from fedcaffe.nets.schema import Message
+from fedcaffe.nets.spec import Unsupported, require
+from fedcaffe.nets.table import describe
+from fedcaffe.nets.workload import Workload
+
+_SOLVERS = ("SGD", "Nesterov", "Adam")
+
+
+class PyTorch(Kind):
+    name, aborts, prefers_gpus = "torch", False, True
+
+    def lack(self) -> str | None:
+        return None if availability.has_torch() else "PyTorch is not installed (pip install torch)"
+
+    def check(self, workload: Workload) -> None:
+        solver = workload.rule.type
+        require(solver in _SOLVERS, f"solver type {solver} is not implemented in the torch engine")
+
+    def check_layer(self, layer: Message, bottoms: Sequence[Shape]) -> None:
+        try:
+            if layer.type != "Python":
+                describe(layer, bottoms)
+        except Unsupported as error:
+            raise Unsupported(f"{error} in the torch engine; use real Caffe") from error
+
+    def check_gpu(self, gpu: int, found: int) -> None:
+        require(gpu < found, f"--gpu {gpu}: PyTorch finds {found} GPUs")
+
+    def host(self, factory: Callable[[], Any], alone: bool, on_gpu: bool) -> Any:
+        # Python layers bind to whichever `caffe` is imported, so the stand-in keeps apart from it.
+        return Local(factory) if alone and availability.real_caffe() is None else Child(factory)
+
+    def start(self, exits: ExitStack) -> Any:
+        from fedcaffe.engines.pytorch import devices, stand_in
+
+        stand_in.install(force=True)
+        exits.enter_context(devices.one_thread())
+        return stand_in
+
+    def version(self) -> str:
+        import torch
+
+        return str(torch.__version__)
+
+    def count_gpus(self) -> int:
+        from fedcaffe.engines.pytorch import devices
+
+        return devices.gpu_count()
+
+    def backend(self, workload: Workload, place: Place, exits: ExitStack) -> Backend:
+        from fedcaffe.engines.pytorch import devices
+        from fedcaffe.engines.pytorch.backend import TorchBackend
+
+        device = exits.enter_context(devices.selected(place.gpu, place.sharers))
+        return TorchBackend(workload, device, place.stack)
