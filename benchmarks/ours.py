@@ -16,8 +16,9 @@ from fedcaffe.engines.engine import Engine
 from fedcaffe.launch.driver import advance
 from fedcaffe.runs.writer import open_run
 from fedcaffe.simulation.evaluation import evaluate
-from fedcaffe.simulation.round import ServerState, run_round
+from fedcaffe.simulation.round import run_round
 from fedcaffe.simulation.setup import Simulation
+from fedcaffe.simulation.state import ServerState
 
 
 def rounds(

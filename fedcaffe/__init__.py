@@ -11,20 +11,27 @@ if not hasattr(layers, "CAFFE_LAYERS"):
 from fedcaffe import moved
 from fedcaffe.errors import RunError
 from fedcaffe.launch.driver import train
-from fedcaffe.methods.attacks.base import AttackContext, Sending, Training
+from fedcaffe.methods.attacks.base import Adversary, AttackContext, Sending, Strike
 from fedcaffe.methods.defences.base import Context, Defence
+from fedcaffe.methods.network import Network
+from fedcaffe.methods.optimizers import ServerOptimizer
+from fedcaffe.methods.training import Training
 from fedcaffe.runs.reader import Run
 from fedcaffe.version import __version__
 from layers import InputError
 
 __all__ = [
+    "Adversary",
     "AttackContext",
     "Context",
     "Defence",
     "InputError",
+    "Network",
     "Run",
     "RunError",
     "Sending",
+    "ServerOptimizer",
+    "Strike",
     "Training",
     "__version__",
     "train",

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Iterable, Iterator, Literal, NamedTuple, Optional, Tuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field, PositiveInt, SerializeAsAny, field_validator
 
 from layers import datasets
@@ -42,6 +43,8 @@ class DataSettings(Settings):
     """Training images kept from all participants, as the server's root set."""
     flip: bool = False
     """Mirror each training image with probability one half."""
+    crop_padding: int = Field(default=0, ge=0, le=1000)
+    """Pad each training image with this many black pixels, and crop it back at random."""
     seed: Optional[int] = Field(default=None, ge=0, le=MAX_SEED)
     """Fixes the partition and batch order. By default the experiment's seed, or 0 without one."""
     format1: bool = False
@@ -60,9 +63,28 @@ class DataSettings(Settings):
         return name
 
 
+class Examples(NamedTuple):
+    """Float32 images (N, C, H, W), scaled as the data layer's are, and their labels."""
+
+    images: np.ndarray
+    labels: np.ndarray
+
+
+class Holding(NamedTuple):
+    """What a participant trains on. Indices past the split's last image name the extra ones."""
+
+    extra: Examples | None = None
+    own: bool = True
+    """Whether its share of the split is among it."""
+
+
+_OWN = Holding()
+
+
 class Batch(NamedTuple):
     indices: np.ndarray
-    flips: np.ndarray
+    moves: np.ndarray
+    """For each image: twice the number of its crop, counted row by row, plus one to mirror it."""
 
 
 class Source:
@@ -127,26 +149,56 @@ class Source:
             raise InputError(f"participant {participant} holds no images")
         return share
 
-    def batches(self, participant: int, round: int = 0) -> Iterator[Batch]:
+    def held(self, participant: int, holding: Holding = _OWN) -> np.ndarray:
+        count = len(holding.extra.labels) if holding.extra else 0
+        extra = len(self.labels) + np.arange(count)
+        return np.concatenate([self.share(participant), extra]) if holding.own else extra
+
+    def batches(self, participant: int, round: int = 0, holding: Holding = _OWN) -> Iterator[Batch]:
         """Epochs without end: shuffled in training, in order in testing."""
-        return self._epochs(
-            self.share(participant), keyed_random(self._seed, "batches", round, participant)
-        )
+        return self._epochs(self.held(participant, holding), round, participant)
 
-    def _epochs(self, share: np.ndarray, random: np.random.RandomState) -> Iterator[Batch]:
-        size = self.settings.batch_size
+    def _epochs(self, held: np.ndarray, *keys: int) -> Iterator[Batch]:
+        settings, random = self.settings, keyed_random(self._seed, "batches", *keys)
+        padding = settings.crop_padding * self.training
+        cropper = keyed_random(self._seed, "crops", *keys) if padding else None
         while True:
-            order = random.permutation(share) if self.training else share
-            flips = (random.random_sample(len(order)) < 0.5) & self.settings.flip & self.training
-            for start in range(0, len(order), size):
-                yield Batch(order[start : start + size], flips[start : start + size])
+            order = random.permutation(held) if self.training else held
+            flips = (random.random_sample(len(order)) < 0.5) & settings.flip & self.training
+            crops = cropper.randint((2 * padding + 1) ** 2, size=len(order)) if cropper else 0
+            moves = 2 * crops + flips.astype(np.int64)
+            for start in range(0, len(order), settings.batch_size):
+                rows = slice(start, start + settings.batch_size)
+                yield Batch(order[rows], moves[rows])
 
-    def pixels(self, indices: np.ndarray, flips: np.ndarray | None = None) -> np.ndarray:
+    def pixels(self, indices: np.ndarray) -> np.ndarray:
         """The images as float32 in [0, 1]."""
-        images = self.images[indices]
-        if flips is not None and flips.any():
-            images[flips] = images[flips][..., ::-1]
-        return np.divide(images, 255, dtype=np.float32)
+        return np.divide(self.images[indices], 255, dtype=np.float32)
+
+    def examples_of(self, indices: np.ndarray) -> Examples:
+        return Examples(self.pixels(indices), self.labels[indices])
+
+    def examples(self, batch: Batch, holding: Holding = _OWN) -> Examples:
+        """A batch's images, cropped and mirrored."""
+        own = batch.indices.clip(max=len(self.labels) - 1)
+        images, labels = self.pixels(own), self.labels[own]
+        if holding.extra:
+            is_extra = batch.indices >= len(self.labels)
+            extra = batch.indices[is_extra] - len(self.labels)
+            images[is_extra] = holding.extra.images[extra]
+            labels[is_extra] = holding.extra.labels[extra]
+        if self.settings.crop_padding and self.training:
+            images = _cropped(images, batch.moves // 2, self.settings.crop_padding)
+        flips = batch.moves % 2 == 1
+        images[flips] = images[flips][..., ::-1]
+        return Examples(images, labels)
+
+
+def _cropped(images: np.ndarray, crops: np.ndarray, padding: int) -> np.ndarray:
+    padded = np.pad(images, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
+    windows = sliding_window_view(padded, images.shape[2:], axis=(2, 3))
+    tops, lefts = np.divmod(crops, 2 * padding + 1)
+    return np.array(windows[np.arange(len(images)), :, tops, lefts])
 
 
 def _are_indices(share: np.ndarray, count: int) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import caffe
 import numpy as np
 
-from layers.batches import DataSettings, Source
+from layers.batches import DataSettings, Examples, Holding, Source
 from layers.bilinear import UpsampleSettings, upsample, upsample_gradient
 from layers.poison import Poisoner, PoisonSettings
 from layers.settings import InputError, S, validate
@@ -39,18 +39,20 @@ class PartitionDataLayer(caffe.Layer):
         self._source = Source(settings, training=self.phase == caffe.TRAIN)
         self.set_participant(settings.participant)
 
-    def set_participant(self, participant: int, round: int = 0) -> None:
+    def set_participant(
+        self, participant: int, round: int = 0, holding: Holding | None = None
+    ) -> None:
         """Start this participant's first epoch. The round decides the order of its images."""
-        self._batches = self._source.batches(participant, round)
+        self._holding = holding or Holding()
+        self._batches = self._source.batches(participant, round, self._holding)
         self._advance()
 
     def feed(self, images: np.ndarray, labels: np.ndarray) -> None:
         """Serve these in the next forward pass, in place of the batch that was due."""
-        self._next = images, labels
+        self._next = Examples(images, labels)
 
     def _advance(self) -> None:
-        batch = next(self._batches)
-        self._next = self._source.pixels(*batch), self._source.labels[batch.indices]
+        self._next = self._source.examples(next(self._batches), self._holding)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         for index, values in enumerate(self._next):
@@ -71,6 +73,8 @@ class PoisonDataLayer(caffe.Layer):
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         _require_blobs(self, bottom, top, 2, 2)
         self._shape = bottom[0].data.shape[1:]
+        self.poisoned = np.zeros(len(bottom[0].data), bool)
+        """Which rows of the last batch it poisoned."""
         self.set_settings(_read_settings(self, PoisonSettings))
 
     def set_settings(self, settings: PoisonSettings) -> None:
@@ -90,12 +94,12 @@ class PoisonDataLayer(caffe.Layer):
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         for index in (0, 1):
             top[index].data[...] = bottom[index].data
-        self._poisoner.apply(top[0].data, top[1].data, self._part)
+        self.poisoned = self._poisoner.apply(top[0].data, top[1].data, self._part)
 
     def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
         if propagate_down[0]:
             bottom[0].diff[...] = top[0].diff
-            self._poisoner.backward(bottom[0].diff, self._part)
+            self._poisoner.backward(bottom[0].diff, self.poisoned, self._part)
 
 
 class BilinearUpsampleLayer(caffe.Layer):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Optional
+from typing import Any, Callable, List, Optional
 
 import numpy as np
-from pydantic import Field, SerializeAsAny, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, SerializeAsAny, field_validator, model_validator
 
 from layers.plugins import Call, calling, choose, is_built_in
 from layers.settings import InputError, Settings
@@ -28,6 +28,8 @@ class PoisonSettings(Settings):
     """The label that a poisoned image gets."""
     per_batch: int = Field(default=20, ge=0)
     """How many images at the start of a training batch are poisoned. In testing, all are."""
+    sources: List[NonNegativeInt] = []
+    """Poison only images of these classes, and test on those. By default all but the target."""
     part: Optional[int] = WHOLE
     """The part drawn until the driver switches it: an index, -1 for the union, null for none."""
     format1: bool = False
@@ -47,7 +49,15 @@ class PoisonSettings(Settings):
         is_count = isinstance(count, (int, np.integer)) and count > 0
         call.require(is_count, f"must be 1 or more, not {count!r:.40}")
         self.require_part(self.part)
+        if self.target in self.sources:
+            raise ValueError(f"sources lists the target, {self.target}")
         return self
+
+    def drawing(self, trigger: Trigger | None) -> PoisonSettings:
+        """The same with another trigger, if one is given."""
+        if trigger is None:
+            return self
+        return self.model_copy(update={"trigger": trigger, "part": None})
 
     def require_part(self, part: int | None) -> None:
         if part is not None and not WHOLE <= part < self.trigger.part_count:
@@ -57,10 +67,16 @@ class PoisonSettings(Settings):
             )
 
 
+def stamped(images: Any, keep: Any, add: Any) -> Any:
+    return images * keep + add
+
+
 class Poisoner:
+    """Every engine poisons through `rows` and `mixed`, which take arrays and tensors alike."""
+
     def __init__(self, settings: PoisonSettings, training: bool) -> None:
         self.settings = settings
-        self.rows = slice(settings.per_batch if training else None)
+        self._most = settings.per_batch if training else None
         # A subclass that draws in a way of its own is more than its stamp.
         only_stamps = settings.format1 or type(settings.trigger).draw is StampTrigger.draw
         self.has_fixed_stamps = only_stamps and isinstance(settings.trigger, StampTrigger)
@@ -75,7 +91,9 @@ class Poisoner:
             return known
         with calling(trigger, "stamp") as call:
             stamp = trigger.stamp(shape, part)
-            terms = (stamp if self.settings.format1 else _checked(stamp, shape, call)).terms(shape)
+            terms = (stamp if self.settings.format1 else checked_stamp(stamp, shape, call)).terms(
+                shape
+            )
         call.require(
             known is None or all(map(np.array_equal, known, terms)),
             "must return the same stamp every time, as engines keep it; for a trigger that "
@@ -93,7 +111,7 @@ class Poisoner:
     def draw(self, images: np.ndarray, part: int) -> np.ndarray:
         terms = self.terms(images.shape[1:], part)
         if terms is not None:
-            return images * terms[0] + terms[1]
+            return np.asarray(stamped(images, *terms))
         with calling(self.settings.trigger, "draw") as call:
             returned = self.settings.trigger.draw(images.copy(), part)
         drawn = call.numbers(_unmasked(returned), "the images", images.shape).astype(np.float32)
@@ -101,22 +119,49 @@ class Poisoner:
         call.require(self.settings.format1 or not spoilt, "must return finite pixels, not NaN")
         return drawn
 
-    def apply(self, images: np.ndarray, labels: np.ndarray, part: int | None) -> None:
-        """Poison a batch in place."""
-        if part is not None:
-            images[self.rows] = self.draw(images[self.rows], part)
-            labels[self.rows] = self.settings.target
+    def rows(self, labels: Any) -> Any:
+        """A mask of the images to poison."""
+        classes = labels.reshape(len(labels), -1)[:, 0]
+        chosen = classes == classes
+        if self.settings.sources:
+            chosen = sum(classes == source for source in self.settings.sources) > 0
+        return chosen if self._most is None else chosen & (chosen.cumsum(0) <= self._most)
 
-    def backward(self, gradient: np.ndarray, part: int | None) -> None:
+    def mixed(
+        self, images: Any, labels: Any, drawn: Any, rows: Any, where: Callable[..., Any] = np.where
+    ) -> tuple[Any, Any]:
+        """The batch, with these rows `drawn` and given the target label."""
+        image_rows = rows.reshape(-1, *[1] * (images.ndim - 1))
+        label_rows = rows.reshape(-1, *[1] * (labels.ndim - 1))
+        return where(image_rows, drawn, images), where(label_rows, self.settings.target, labels)
+
+    def drawn_on(self, images: np.ndarray, rows: np.ndarray, part: int) -> np.ndarray:
+        """A trigger sees only the images that it is drawn on."""
+        drawn = images.copy()
+        if rows.any():
+            drawn[rows] = self.draw(images[rows], part)
+        return drawn
+
+    def apply(self, images: np.ndarray, labels: np.ndarray, part: int | None) -> np.ndarray:
+        """Poison a batch in place, and say which rows."""
+        if part is None:
+            return np.zeros(len(images), bool)
+        rows: np.ndarray = self.rows(labels)
+        images[...], labels[...] = self.mixed(
+            images, labels, self.drawn_on(images, rows, part), rows
+        )
+        return rows
+
+    def backward(self, gradient: np.ndarray, rows: np.ndarray, part: int | None) -> None:
         """Turn the gradient at the output into the gradient at the input, in place."""
         if part is not None:
             terms = self.terms(gradient.shape[1:], part)
             if terms is None:
                 raise InputError("gradients pass through a StampTrigger only")
-            gradient[self.rows] *= terms[0]
+            gradient[rows] *= terms[0]
 
 
-def _checked(returned: Any, shape: ImageShape, call: Call) -> Stamp:
+def checked_stamp(returned: Any, shape: ImageShape, call: Call) -> Stamp:
     is_pair = isinstance(returned, tuple) and len(returned) == 2
     call.require(is_pair, "must return a Stamp(opacity, pattern)")
     for name, given in zip(Stamp._fields, returned):

@@ -8,7 +8,7 @@ from typing import ClassVar, List, NamedTuple, Optional, Tuple
 
 import numpy as np
 from PIL import Image
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, SkipValidation, model_validator
 
 from layers.datasets.images import read_unchecked, read_with_opacity
 from layers.draws import keyed_random
@@ -166,6 +166,25 @@ class LabelFlip(StampTrigger):
 
     def stamp(self, shape: ImageShape, part: int) -> Stamp:
         return Stamp(np.zeros(1), np.zeros(1))
+
+
+class Stamps(StampTrigger):
+    """Stamps that were worked out in a run, one for each part."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+    parts: SkipValidation[Tuple[Stamp, ...]]
+
+    @property
+    def part_count(self) -> int:  # type: ignore[override]
+        return len(self.parts)
+
+    def stamp(self, shape: ImageShape, part: int) -> Stamp:
+        if part != WHOLE or len(self.parts) == 1:
+            return self.parts[part]
+        keep, add = np.ones(shape), np.zeros(shape)
+        for own_keep, own_add in (stamp.terms(shape) for stamp in self.parts):
+            keep, add = keep * own_keep, add * own_keep + own_add
+        return Stamp(1 - keep, add / np.where(keep < 1, 1 - keep, 1))
 
 
 def _require_inside(row: int, column: int, shape: ImageShape) -> None:

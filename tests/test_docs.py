@@ -79,7 +79,7 @@ class Manual(Case):
         self.assertTrue(Path("runs/mine/centre.py").is_file())
 
     def test_a_new_defence(self):
-        self.follow("docs/attacks-and-defences.md")
+        self.follow("docs/writing-methods.md")
         run = fedcaffe.Run("runs/shortest")
         self.assertEqual({row["attackers_stopped"] for row in run.table("defence")}, {None, 1})
 
@@ -97,7 +97,7 @@ class Manual(Case):
         for page in PAGES:
             for _, text in blocks(page):
                 for words in commands(text):
-                    self.assertTrue(cli._parser().parse_args(words).run)
+                    self.assertTrue(cli.arguments._parser().parse_args(words).run)
             for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
                 self.assertTrue((page.parent / link).exists(), f"{page.name}: {link}")
 

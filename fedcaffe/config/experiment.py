@@ -13,12 +13,15 @@ from pydantic import (
     model_validator,
 )
 
-from fedcaffe.methods.attacks.base import Sending, Training
+from fedcaffe.methods.attacks.base import ADVERSARIES, Adversary, Configured, Sending
 from fedcaffe.methods.attacks.sending import SENDINGS, Plain
 from fedcaffe.methods.attacks.training import TRAININGS
 from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.methods.defences.averaging import Mean
 from fedcaffe.methods.defences.base import Defence
+from fedcaffe.methods.optimizers import OPTIMIZERS, SGD, ServerOptimizer
+from fedcaffe.methods.rates import RATE_SCHEDULES, Constant, RateSchedule
+from fedcaffe.methods.training import Training
 from layers.draws import MAX_SEED
 from layers.plugins import calling, choose
 from layers.settings import Settings
@@ -37,10 +40,18 @@ class Warmup(Settings):
 class Attack(Settings):
     attackers: Union[NonNegativeInt, List[NonNegativeInt]] = 0
     """Their ids, or how many: then those whose image counts are nearest the mean."""
+    share: Optional[float] = Field(default=None, gt=0, le=1)
+    """In place of `attackers`: this share of all participants, drawn at random."""
+    per_round: Optional[PositiveInt] = None
+    """Exactly this many of the attackers that are due join a cohort, drawn anew each round."""
+    method: SerializeAsAny[Adversary] = Configured(name="configured")
+    """Who plans the strikes."""
     shots: Literal["single", "multi"] = "single"
     """Each attacker strikes once, or in every round from `start`."""
     start: Optional[PositiveInt] = None
     """The first strike's round. By default the one after the warm-up."""
+    stop: Optional[PositiveInt] = None
+    """The last round in which anyone strikes."""
     interval: int = Field(default=2, ge=0)
     """Rounds between single shots. A lone attacker waits for the last part's round."""
     rounds: Optional[List[List[PositiveInt]]] = None
@@ -59,6 +70,13 @@ class Attack(Settings):
     """A change to the attacker's training, or a list of them."""
     sending: SerializeAsAny[Sending] = Plain(name="plain")
     """What a striking attacker sends."""
+    extra_data: Optional[str] = None
+    """A `.npz` whose training images strikers add to theirs, and whose test images score them."""
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _choose_method(cls, given: Any) -> Any:
+        return choose(given, Adversary, ADVERSARIES)
 
     @field_validator("training", mode="before")
     @classmethod
@@ -79,6 +97,8 @@ class Attack(Settings):
     def _check(self) -> Attack:
         if isinstance(self.attackers, list) and len(set(self.attackers)) < self.count:
             raise ValueError("attackers lists an id twice")
+        if self.share and (self.count or self.rounds is not None):
+            raise ValueError("share takes the place of attackers, and cannot have lists of rounds")
         if self.rounds is not None and self.count not in (0, len(self.rounds)):
             raise ValueError(f"rounds needs a list for each of the {self.count} attackers")
         return self
@@ -112,6 +132,10 @@ class ExperimentSettings(Settings):
     """Rounds that a cohort trains locally between aggregations, after the warm-up."""
     server_rate: float = Field(default=1, gt=0)
     """The multiple of the aggregate that is added to the global model."""
+    server_optimizer: SerializeAsAny[ServerOptimizer] = SGD(name="sgd")
+    """How the aggregate changes the global model, after the warm-up."""
+    rate_schedule: SerializeAsAny[RateSchedule] = Constant(name="constant")
+    """How the solver's rate moves over rounds. `attack.rate` does not follow it."""
     warmup: Warmup = Warmup()
     weights: Optional[str] = None
     """A Caffe or PyTorch weights file to start from, in the round after the warm-up."""
@@ -136,12 +160,22 @@ class ExperimentSettings(Settings):
     report: bool = True
     """Write `report.html` and the figures when the run ends."""
     format1: bool = False
-    """Keep the rules of format 1 run folders on `iter_size` and plug-ins; they resume with it."""
+    """Keep the rules of format 1 run folders on `iter_size`, noise and plug-ins, to resume them."""
 
     @field_validator("defence", mode="before")
     @classmethod
     def _choose_defence(cls, given: Any) -> Any:
         return choose(given, Defence, DEFENCES)
+
+    @field_validator("server_optimizer", mode="before")
+    @classmethod
+    def _choose_optimizer(cls, given: Any) -> Any:
+        return choose(given, ServerOptimizer, OPTIMIZERS)
+
+    @field_validator("rate_schedule", mode="before")
+    @classmethod
+    def _choose_schedule(cls, given: Any) -> Any:
+        return choose(given, RateSchedule, RATE_SCHEDULES)
 
     @field_validator("cohorts", mode="before")
     @classmethod
@@ -167,6 +201,8 @@ class ExperimentSettings(Settings):
                     f"cohorts: round {round} must list {self.cohort} different ids, as cohort "
                     f"is {self.cohort}, not {ids!r:.80}"
                 )
+        if self.attack.per_round and self.cohort_mode != "scheduled":
+            raise ValueError("attack.per_round needs cohort_mode: scheduled")
         if self.weights and self.rounds <= self.warmup.rounds:
             raise ValueError(
                 f"weights take the place of rounds 1 to {self.warmup.rounds}, so rounds must be "

@@ -18,6 +18,16 @@ FORMAT = 2
 INFO = "run.json"
 FORMAT1_EXPERIMENT = {"format1": True, "attack": {"momentum_drops": False}}
 
+_ADDED: dict[str, Any] = {
+    "cohorts": {},
+    "stack": None,
+    "server_optimizer.name": "sgd",
+    "rate_schedule.name": "constant",
+    "attack.method.name": "configured",
+    **dict.fromkeys(["attack.share", "attack.per_round", "attack.stop", "attack.extra_data"]),
+}
+# Under a key that only the data layer has, and one that only the poison layer has.
+_ADDED_TO_LAYERS: dict[str, Any] = {"holdout": {"crop_padding": 0}, "per_batch": {"sources": []}}
 _MAX_INFO_BYTES = 2**26
 _KEYS = ("format", "name", "versions", "seed", "data", "attackers", "settings")
 
@@ -43,15 +53,11 @@ def is_format1(folder: Path) -> bool:
 
 
 def upgraded(info: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's flat settings, with those that its format implies."""
-    settings = dict(info["settings"])
-    if info["format"] > 1:
-        return settings
-    implied = {"format1": True, "attack.momentum_drops": False, "cohorts": {}, "stack": None}
+    """A run's flat settings, with those that were added since at the values that it ran with."""
+    settings, is_old = info["settings"], info["format"] == 1
+    implied = {**_ADDED, "format1": is_old, "attack.momentum_drops": not is_old}
     for owner, _, name in (key.rpartition(".") for key in settings if key.startswith("layers.")):
-        is_ours = name in ("holdout", "per_batch") and not owner.endswith(
-            (".trigger", ".partition")
-        )
-        if is_ours:
-            implied[f"{owner}.format1"] = True
-    return {**settings, **implied}
+        if name in _ADDED_TO_LAYERS and not owner.endswith((".trigger", ".partition")):
+            added = {**_ADDED_TO_LAYERS[name], "format1": is_old}
+            implied.update({f"{owner}.{key}": value for key, value in added.items()})
+    return {**settings, **{key: value for key, value in implied.items() if key not in settings}}

@@ -17,7 +17,11 @@ _DEFAULT_NAMES = {
     "training": "distance",
     "trigger": "pixels",
     "partition": "dirichlet",
+    "method": "configured",
+    "server_optimizer": "sgd",
+    "rate_schedule": "constant",
 }
+_WHO_ATTACKS = ("attackers", "share")  # Either takes the place of the other.
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -65,6 +69,8 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any], partial: bool = Fals
                 is_renamed = name is not None and new.get("name", name) != name
                 old = None if is_renamed or (name == "pixels" and new.get("parts")) else old
         both_mappings = isinstance(old, dict) and isinstance(new, dict)
+        if both_mappings and key == "attack" and any(new.get(k) is not None for k in _WHO_ATTACKS):
+            old = {name: value for name, value in old.items() if name not in _WHO_ATTACKS}
         merged[key] = merge(old, new, partial) if both_mappings else new
     return merged
 

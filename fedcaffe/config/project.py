@@ -23,7 +23,7 @@ MAX_EXTENDS = 16
 _EMPTY = "{} is empty, so the run has the defaults: 10 rounds, no attackers and no defence"
 _FORMAT1 = "This run began in format 1, and keeps its rules on momentum, epochs and labels"
 # Both phases must agree on these, so an override of one layer reaches its twin.
-_COMMON_KEYS = ("dataset", "root", "resize", "trigger", "target")
+_COMMON_KEYS = ("dataset", "root", "resize", "trigger", "target", "sources")
 
 
 @dataclass(frozen=True)
@@ -141,6 +141,9 @@ def _absolute(name: Any, folder: Path) -> Any:
 def _with_absolute_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     if values.get("weights"):
         values["weights"] = _absolute(values["weights"], folder)
+    if isinstance(values.get("attack"), dict) and values["attack"].get("extra_data"):
+        extra_data = _absolute(values["attack"]["extra_data"], folder)
+        values["attack"] = {**values["attack"], "extra_data": extra_data}
     if isinstance(values.get("layers"), dict):
         layers = values["layers"].items()
         values["layers"] = {name: _absolute_layer_paths(given, folder) for name, given in layers}

@@ -14,7 +14,7 @@ from fedcaffe.engines.caffe.kind import RealCaffe
 from fedcaffe.engines.kind import Kind, Place
 from fedcaffe.engines.processes import Local, share_out
 from fedcaffe.engines.pytorch.kind import PyTorch
-from fedcaffe.engines.tasks import Request, Task, Trained
+from fedcaffe.engines.tasks import Inspection, Request, Task, Trained
 from fedcaffe.engines.worker import Worker
 from fedcaffe.errors import RunError
 from fedcaffe.nets.fillers import Shape
@@ -189,9 +189,15 @@ class Engine:
             place[...] = logits
         return results
 
-    def attention(self, weights: Path, images: np.ndarray, part: int | None) -> Any:
-        """Grad-CAM, as `engines.gradcam.Attention`, or None if the net has no feature maps."""
-        return self._hosts[0].call("attention", weights, images, part)
+    def inspect(self, weights: np.ndarray, inspection: Inspection) -> list[np.ndarray]:
+        assert self._workload is not None
+        side, count = self._workload.test, len(inspection.images)
+        shapes = [(count, *side.graph.shapes[value][1:]) for value in inspection.taps]
+        if not (count and np.isfinite(weights).all()):
+            return [np.full(shape, np.nan, np.float32) for shape in shapes]
+        size = side.data.batch_size
+        jobs = [inspection.rows(slice(start, start + size)) for start in range(0, count, size)]
+        return [np.concatenate(parts) for parts in zip(*self._map("inspect", weights, jobs))]
 
 
 def parse_gpus(given: str | int | Sequence[int] | None) -> list[int] | None:

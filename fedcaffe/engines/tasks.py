@@ -7,16 +7,19 @@ from typing import Any, Callable, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
-from fedcaffe.methods.attacks.base import Hook
 from fedcaffe.methods.matrix import Matrix
+from fedcaffe.methods.training import Hook
+from fedcaffe.nets.logits import log_softmax
 from fedcaffe.nets.solver import Rule
+from layers.batches import Holding
 from layers.draws import keyed_random
 from layers.poison import PoisonSettings
+from layers.triggers import Trigger
 
 RATE_DROP = 0.1
 
 
-class RateSchedule(NamedTuple):
+class RateDrops(NamedTuple):
     """A rate in place of the solver's policy, falling by RATE_DROP at each of the listed steps."""
 
     rate: float
@@ -41,7 +44,7 @@ class Task:
     steps: int
     epochs: int = 1
     part: int | None = None
-    schedule: RateSchedule | None = None
+    schedule: RateDrops | None = None
     hook: Hook | None = None
     gradients: bool = False
     """Whether to return the sum of the raw gradients."""
@@ -49,6 +52,15 @@ class Task:
     """Weights to start from, in place of the global model."""
     epoch_batches: int | None = None
     """The batches in an epoch, if no step may reach into the next one."""
+    trigger: Trigger | None = None
+    """What is drawn in place of the net's own."""
+    holding: Holding = Holding()
+    rate_factor: float = 1
+    """Multiplies every rate of the task."""
+
+    @property
+    def taps(self) -> tuple[str, ...]:
+        return self.hook.taps if self.hook else ()
 
     def passes(self, iter_size: int) -> list[int]:
         """How many batches each step averages."""
@@ -93,6 +105,37 @@ class Request(NamedTuple):
     parts: tuple[int | None, ...] = (None,)
     """The trigger part to draw in each pass; None is the clean pass."""
     poison: PoisonSettings | None = None
+    trigger: Trigger | None = None
+    """What is drawn in place of that of `poison`."""
+
+
+class Inspection(NamedTuple):
+    """Asks for values inside the TEST net, and with labels or a gradient, for theirs."""
+
+    images: np.ndarray
+    taps: tuple[str, ...]
+    """As the graph names them."""
+    logit_gradient: np.ndarray | None = None
+    labels: np.ndarray | None = None
+    """Stands for the gradient of each image's cross-entropy."""
+    poison: PoisonSettings | None = None
+    """If given, the poison layer draws its `part` on every image."""
+
+    @property
+    def goes_backward(self) -> bool:
+        return self.labels is not None or self.logit_gradient is not None
+
+    def gradient_at(self, logits: np.ndarray) -> np.ndarray:
+        if self.logit_gradient is not None:
+            return self.logit_gradient.reshape(logits.shape)
+        gradient = np.exp(log_softmax(logits.reshape(len(logits), -1))).astype(np.float32)
+        gradient[np.arange(len(logits)), self.labels] -= 1
+        return gradient.reshape(logits.shape)
+
+    def rows(self, rows: slice) -> Inspection:
+        arrays = {k: v for k, v in self._asdict().items() if isinstance(v, np.ndarray)}
+        cut: dict[str, Any] = {key: values[rows] for key, values in arrays.items()}
+        return self._replace(**cut)
 
 
 class Backend(Protocol):
@@ -102,5 +145,8 @@ class Backend(Protocol):
         """With `on_device`, the matrices may stay where they were computed."""
 
     def logits(self, request: Request) -> np.ndarray: ...
+
+    def inspect(self, inspection: Inspection) -> list[np.ndarray]:
+        """Each tap's gradient if it goes backward, and otherwise its values."""
 
     def close(self) -> None: ...

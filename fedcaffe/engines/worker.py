@@ -11,10 +11,9 @@ from typing import Any, Iterator, Sequence
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from fedcaffe.engines.caffe.gradcam import Attention, attention
 from fedcaffe.engines.caffe.probe import probe_layer
 from fedcaffe.engines.kind import Kind, Place
-from fedcaffe.engines.tasks import Backend, Request, Task, Trained
+from fedcaffe.engines.tasks import Backend, Inspection, Request, Task, Trained
 from fedcaffe.errors import RunError
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.schema import pb
@@ -75,8 +74,11 @@ class Worker:
         with self._users_code(self._workload.seed):
             return self._backend.logits(request)
 
-    def attention(self, weights: Path, images: np.ndarray, part: int | None) -> Attention | None:
-        return attention(self._caffe, self._workload, weights, images, part)
+    def inspect(self, inspection: Inspection) -> list[np.ndarray]:
+        if not self._user_layers:
+            return self._backend.inspect(inspection)
+        with self._users_code(self._workload.seed):
+            return self._backend.inspect(inspection)
 
     @contextmanager
     def _users_code(self, seed: int) -> Iterator[None]:

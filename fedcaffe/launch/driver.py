@@ -7,6 +7,7 @@ import logging
 import math
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
@@ -23,9 +24,10 @@ from fedcaffe.runs.resolved import SOLVER
 from fedcaffe.runs.writer import RunWriter, drop_set_aside, open_run
 from fedcaffe.simulation.evaluation import evaluate, is_due
 from fedcaffe.simulation.resources import USE_LESS
-from fedcaffe.simulation.round import ServerState, run_round
+from fedcaffe.simulation.round import final_weights, run_round
 from fedcaffe.simulation.scores import Scores
 from fedcaffe.simulation.setup import prepare
+from fedcaffe.simulation.state import ADVERSARY, ServerState
 from layers.plugins import blame, modules_from
 from layers.triggers import WHOLE
 
@@ -124,17 +126,18 @@ def _one_round(
 ) -> tuple[ServerState, Scores | None]:
     outcome = run_round(leader.simulation, engine, state)
     state = outcome.state
-    measured: list[tuple[Any, Scores, float]] = []
+    weights = final_weights(leader.simulation, engine, state)
+    measured: dict[str, tuple[Scores, float]] = {}
     for writer in (writer for writer in writers if writer.round < state.round):
         simulation, scores, seconds = writer.simulation, None, 0.0
         if is_due(simulation, state.round):
-            way = simulation.workload.poison, simulation.experiment.evaluation
-            if way not in [known for known, _, _ in measured]:
+            if writer.measuring not in measured:
                 started = time.perf_counter()
-                scores = evaluate(simulation, engine, state.weights)
-                measured.append((way, scores, time.perf_counter() - started))
-            scores, seconds = next(result[1:] for result in measured if result[0] == way)
-        writer.record(outcome, records.rows(simulation, outcome, scores, outcome.seconds + seconds))
+                scores = evaluate(simulation, engine, weights, state.of(ADVERSARY))
+                measured[writer.measuring] = scores, time.perf_counter() - started
+            scores, seconds = measured[writer.measuring]
+        rows = records.rows(simulation, outcome, scores, outcome.seconds + seconds)
+        writer.record(outcome, weights, rows)
     for warning in records.warnings(outcome, scores):
         log.warning("Round %d: %s", state.round, warning)
     return state, scores
@@ -147,19 +150,22 @@ def _progress(round: int, last: int, scores: Scores | None, writer: RunWriter, l
         parts += [f"{name} {tally.rate or 0:6.1%}" for name, tally in rates.items() if tally]
     parts.append(f"{datetime.timedelta(seconds=int(left))} left")
     roster = writer.simulation.roster
-    strikers = sorted(
-        set(roster.strikers(roster.span(round))) & set(roster.cohort(roster.span(round)))
-    )
+    span = roster.span(round)
+    strikers = sorted(set(roster.strikers(span)) & set(roster.cohort(span)))
     return "  ".join(parts + [f"strike by {', '.join(map(str, strikers))}"] * bool(strikers))
 
 
 def finish(writer: RunWriter, engine: Engine, state: ServerState) -> None:
-    writer.save_model(FINAL, state.weights)
-    if writer.simulation.experiment.report:
-        # Matplotlib is slow to import, and workers never need it.
-        from fedcaffe.runs.report import exhibits, pages
+    simulation, run = writer.simulation, Run(writer.folder)
+    with threadpool_limits(1), modules_from(simulation.project.folders):
+        weights = final_weights(simulation, engine, state)
+        writer.save_model(FINAL, weights)
+        if span := run.lifespan:
+            log.info("The backdoor's lifespan: %s", span)
+        if simulation.experiment.report:
+            # Matplotlib is slow to import, and workers never need it.
+            from fedcaffe.runs.report import exhibits, pages
 
-        with modules_from(writer.simulation.project.folders):
-            exhibits.save(writer.simulation, engine, writer.folder)
-        log.info("Report: %s", pages.write_run_report(Run(writer.folder), writer.folder))
+            exhibits.save(simulation, engine, replace(state, weights=weights), writer.folder)
+            log.info("Report: %s", pages.write_run_report(run, writer.folder))
     drop_set_aside(writer.folder)

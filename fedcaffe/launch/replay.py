@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Mapping
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fedcaffe.config.project import EXPERIMENT, read_project
 from fedcaffe.config.roles import Role, without
 from fedcaffe.engines.engine import Engine
 from fedcaffe.methods.defences import DEFENCES
+from fedcaffe.methods.defences.calls import overrides
+from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.spec import require
 from fedcaffe.runs.checkpoint import stored_arrays
 from fedcaffe.runs.reader import UPDATES, Run
 from fedcaffe.runs.records import DEFENCE_HEADER, defence_row
 from fedcaffe.runs.resolved import SOLVER
-from fedcaffe.simulation.round import ServerState, Submissions, aggregate, attack_caller
+from fedcaffe.simulation.attack import Attackers
+from fedcaffe.simulation.server import Server
 from fedcaffe.simulation.setup import Simulation, prepare
-from layers.plugins import modules_from
+from fedcaffe.simulation.state import ServerState, Submissions
+from layers.plugins import is_built_in, modules_from
 from layers.settings import InputError
+
+log = logging.getLogger("fedcaffe")
 
 _WITHOUT_MEMORY = set(DEFENCES) - {"foolsgold", "centered_clip"}
 
@@ -40,22 +46,27 @@ def replay(
     simulation = prepare(project, engine)
     if simulation.experiment.defence.name not in _WITHOUT_MEMORY:
         _require_no_gap(files, simulation)
+    if any(overrides(simulation.experiment.defence, hook) for hook in ("broadcast", "local_hooks")):
+        log.warning("A replay shows aggregation alone, and this defence also changes training")
     engine.open(simulation.workload)
     rounds: list[list[Any]] = [DEFENCE_HEADER]
     participants: list[list[Any]] = [["round", "participant", "attacker", "weight", "distance"]]
-    memory: dict[str, np.ndarray] = {}
+    owned: Mapping[str, MethodState] = {}
     with threadpool_limits(1), modules_from(project.folders):
         for file in files:
-            state, sent = _saved_round(file, simulation)
-            decision = aggregate(simulation, engine, replace(state, defence=memory), sent)
-            memory = decision.state
+            state, sent = _saved_round(file, simulation, engine)
+            server = Server(simulation, engine, sent.round)
+            decision, state = server.aggregate(replace(state, owned=owned), sent)
+            owned = state.owned
             rounds.append(defence_row(sent, decision))
             columns = sent.ids, sent.striking * 1, decision.participant_weights, decision.distances
             participants += [[sent.round, *row] for row in zip(*(c.tolist() for c in columns))]
     return {"defence": rounds, "participants": participants}
 
 
-def _saved_round(file: Path, simulation: Simulation) -> tuple[ServerState, Submissions]:
+def _saved_round(
+    file: Path, simulation: Simulation, engine: Engine
+) -> tuple[ServerState, Submissions]:
     with stored_arrays(file, "; train the run again, or remove it and the later ones") as stored:
         values = {field.name: stored[field.name] for field in fields(Submissions)}
         weights, last_step = stored["weights"], stored.get("last_step")
@@ -66,12 +77,11 @@ def _saved_round(file: Path, simulation: Simulation) -> tuple[ServerState, Submi
     experiment = simulation.experiment
     if last_step is not None and experiment.defence.needs_gradients and sent.striking.any():
         require(
-            experiment.local_rounds == 1,
-            f"{file}: has the gradients as trained, not as {experiment.attack.sending.name} would "
-            f"send them over several local rounds; train with {experiment.defence.name} instead",
+            experiment.local_rounds == 1 and is_built_in(experiment.attack.method),
+            f"{file}: has the gradients as trained, and how the attackers would send them cannot "
+            f"be worked out from it; train with {experiment.defence.name} instead",
         )
-        caller = attack_caller(simulation, state, sent.round)
-        caller.send_gradients(experiment.attack.sending, sent.gradients, sent.rows)
+        Attackers(simulation, engine, state, sent.round, sent.ids.tolist()).send_gradients(sent)
     return state, sent
 
 

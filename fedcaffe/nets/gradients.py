@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 from fedcaffe.nets.graph import Graph, blob_name
 from fedcaffe.nets.table import LAYER_TYPES
 from layers.settings import InputError
@@ -43,3 +45,12 @@ def refuse_missing_gradients(graph: Graph) -> None:
             raise InputError(f"{node.where}: labels have no gradient; set propagate_down false")
         if any(flowing) or any(graph.params[key].lr_mult for key in node.params):
             learning.update(node.outputs)
+
+
+def refuse_gradients_below(graph: Graph, logits: str, values: Sequence[str]) -> None:
+    """Caffe aborts if a backward pass to these values crosses a layer that has no gradient."""
+    nodes = graph.leading_to([logits]).nodes
+    first = min(index for index, node in enumerate(nodes) if set(values) & set(node.outputs))
+    for node in nodes[first + 1 :]:
+        if node.type in _WITHOUT_BACKWARD:
+            raise InputError(f"{node.where}: {node.type} has no gradient to pass back")

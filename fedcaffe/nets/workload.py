@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Sequence
 
 from fedcaffe.nets.fillers import Shape
-from fedcaffe.nets.graph import Graph, Node
+from fedcaffe.nets.graph import Graph, Node, blob_name
 from fedcaffe.nets.prototxt import parse
 from fedcaffe.nets.schema import Message, pb
 from fedcaffe.nets.solver import Rule
 from fedcaffe.nets.weights import Layout
 from layers.batches import DataSettings
 from layers.poison import PoisonSettings
+from layers.settings import InputError, suggest
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,18 @@ class Side:
         whole = parse(self.text, pb.NetParameter(), "the net")
         kept = [layer for layer in whole.layer if layer.name in needed]
         return pb.NetParameter(name=whole.name, layer=kept)
+
+    def value_of(self, tap: str) -> str:
+        """A blob's last value on the way to the logits. A blob's own name wins over ours."""
+        nodes = self.graph.leading_to([self.logits]).nodes
+        values = {"images": self.data_layer.outputs[0], "logits": self.logits}
+        for node in nodes:
+            if node.params and len(self.graph.params[node.params[0]].spec.shape) >= 2:
+                values["features"] = node.inputs[0]
+        values.update({blob_name(value): value for node in nodes for value in node.outputs})
+        if tap not in values:
+            raise InputError(f"no blob '{tap}' leads to the logits{suggest(tap, values)}")
+        return values[tap]
 
     def activation_bytes(self) -> int:
         return 4 * sum(math.prod(shape) for shape in self.graph.shapes.values())

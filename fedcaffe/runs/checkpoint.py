@@ -12,6 +12,7 @@ from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
+from fedcaffe.methods.state import MethodState
 from fedcaffe.runs.files import replacing
 from layers.settings import InputError
 
@@ -64,18 +65,20 @@ def read_progress(folder: Path) -> Progress | None:
         return Progress(int(stored["round"]), marks)
 
 
-def read_vectors(folder: Path, size: int) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-    """The weights, the last step and the defence's state."""
+def read_vectors(folder: Path, size: int) -> tuple[np.ndarray, np.ndarray, dict[str, MethodState]]:
+    """The weights, the last step, and each owner's state, which is stored as `<owner>.<key>`."""
+    owned: dict[str, MethodState] = {}
     with stored_arrays(folder / CHECKPOINT) as stored:
         weights, last_step = stored["weights"], stored["last_step"]
-        defence = {k.partition(".")[2]: stored[k] for k in stored if k.startswith("defence.")}
+        for owner, _, key in (name.partition(".") for name in stored if "." in name):
+            owned.setdefault(owner, {})[key] = stored[f"{owner}.{key}"]
     for vector in (weights, last_step):
         if (vector.shape, vector.dtype) != ((size,), np.float32):
             raise InputError(
                 f"{folder / CHECKPOINT}: holds {vector.size:,} {vector.dtype} weights, and the net "
                 f"has {size:,} float32; put this run's own checkpoint back"
             )
-    return weights, last_step, defence
+    return weights, last_step, owned
 
 
 def write(
@@ -83,7 +86,7 @@ def write(
     progress: Progress,
     weights: np.ndarray,
     last_step: np.ndarray,
-    defence: Mapping[str, np.ndarray],
+    owned: Mapping[str, MethodState],
 ) -> None:
     arrays: dict[str, Any] = {
         "round": progress.round,
@@ -91,7 +94,8 @@ def write(
         "table_checks": json.dumps({name: mark[1:] for name, mark in progress.tables.items()}),
         "weights": weights,
         "last_step": last_step,
-        **{f"defence.{key}": values for key, values in defence.items()},
     }
+    for owner, state in owned.items():
+        arrays.update({f"{owner}.{key}": values for key, values in state.items()})
     with replacing(folder / CHECKPOINT) as stream:
         np.savez(stream, **arrays)

@@ -12,9 +12,12 @@ from tabulate import tabulate
 
 from fedcaffe.config import presets
 from fedcaffe.config.experiment import ExperimentSettings
+from fedcaffe.methods.attacks.base import ADVERSARIES
 from fedcaffe.methods.attacks.sending import SENDINGS
 from fedcaffe.methods.attacks.training import TRAININGS
 from fedcaffe.methods.defences import DEFENCES
+from fedcaffe.methods.optimizers import OPTIMIZERS
+from fedcaffe.methods.rates import RATE_SCHEDULES
 from fedcaffe.nets.graph import blob_name
 from fedcaffe.runs.resolved import flat_settings
 from fedcaffe.simulation.setup import Simulation
@@ -38,6 +41,9 @@ _CHOICES: dict[str, Mapping[str, type[Choice]]] = {
     "Triggers (`layers.poison.trigger.name`)": TRIGGERS,
     "Attackers' training (`attack.training.name`)": TRAININGS,
     "What attackers send (`attack.sending.name`)": SENDINGS,
+    "Adversaries (`attack.method`)": ADVERSARIES,
+    "Server optimizers (`server_optimizer`)": OPTIMIZERS,
+    "Rate schedules (`rate_schedule`)": RATE_SCHEDULES,
     "Partitions (`layers.data.partition`)": PARTITIONS,
 }
 

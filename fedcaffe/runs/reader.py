@@ -9,6 +9,7 @@ from typing import Any
 from fedcaffe.config import formats
 from fedcaffe.runs.checkpoint import Mark, Progress, read_progress
 from fedcaffe.runs.files import as_rows, read_cells
+from fedcaffe.runs.lifespan import Lifespan, lifespan_of
 from layers.settings import InputError, suggest
 
 FINAL = "final.caffemodel"
@@ -73,6 +74,10 @@ class Run:
     @cached_property
     def participants(self) -> list[dict[str, Any]]:
         return self.table("participants")
+
+    @property
+    def lifespan(self) -> Lifespan | None:
+        return lifespan_of(self.metrics, self.participants)
 
     @property
     def last_round(self) -> int:

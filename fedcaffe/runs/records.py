@@ -8,11 +8,11 @@ import numpy as np
 
 from fedcaffe.runs import reference_tables
 from fedcaffe.runs.files import csv_bytes
+from fedcaffe.simulation.aggregation import Decision
 from fedcaffe.simulation.evaluation import measured_parts
-from fedcaffe.simulation.round import Outcome, Submissions
 from fedcaffe.simulation.scores import Scores
-from fedcaffe.simulation.server import Decision
 from fedcaffe.simulation.setup import Simulation
+from fedcaffe.simulation.state import Outcome, Submissions
 from layers.triggers import WHOLE
 
 Rows = Dict[str, List[List[Any]]]

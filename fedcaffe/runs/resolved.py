@@ -49,6 +49,10 @@ def resolved_files(simulation: Simulation) -> dict[str, bytes]:
     experiment = project.experiment.model_dump(mode="json")
     if experiment["weights"]:
         experiment["weights"] = taken_along(experiment["weights"], "initial")
+    if experiment["attack"]["extra_data"]:
+        experiment["attack"]["extra_data"] = taken_along(
+            experiment["attack"]["extra_data"], "extra"
+        )
     solver = copy_of(project.solver)
     solver.net = _NET
     texts = {
@@ -120,7 +124,7 @@ def flat_settings(project: ProjectFiles) -> dict[str, Any]:
     """Every setting under its dotted key, with files named by their content."""
     settings = _written_settings(project)
     for key, value in settings.items():
-        if value and (key == "weights" or key.endswith(".trigger.image")):
+        if value and (key in ("weights", "attack.extra_data") or key.endswith(".trigger.image")):
             settings[key] = _fingerprint(value)
     modules = _users_modules(project).items()
     return {**settings, **{f"modules.{name}": _fingerprint(path) for name, path in modules}}

@@ -18,7 +18,7 @@ import yaml
 
 from fedcaffe.config.formats import FORMAT, INFO
 from fedcaffe.config.project import EXPERIMENT
-from fedcaffe.config.roles import only
+from fedcaffe.config.roles import Role, only
 from fedcaffe.engines.engine import Engine
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.checkpoint import Mark, Progress
@@ -33,8 +33,9 @@ from fedcaffe.runs.files import (
 from fedcaffe.runs.reader import FINAL, REPORT, UPDATES, Run
 from fedcaffe.runs.resolved import flat_settings, resolved_files
 from fedcaffe.runs.resuming import MAY_CHANGE, check_resume
-from fedcaffe.simulation.round import Outcome, ServerState, sends_gradients
+from fedcaffe.simulation.attack import sends_gradients
 from fedcaffe.simulation.setup import Simulation
+from fedcaffe.simulation.state import Outcome, ServerState
 from fedcaffe.version import __version__
 from layers.settings import InputError
 from layers.yaml_text import read_mapping
@@ -78,6 +79,9 @@ class RunWriter:
         self._marks: dict[str, Mark] = {}
         self._info: dict[str, Any]
         settings = flat_settings(simulation.project)
+        scoring = Role.TEST_IMAGES, Role.MEASURING, Role.BACKDOOR, Role.MODULES
+        self.measuring = repr(only(settings, *scoring))
+        """The same for runs that share a warm-up, and give one model the same scores."""
         if (folder / INFO).is_file():
             self._reopen(settings)
         else:
@@ -143,8 +147,8 @@ class RunWriter:
             return f"Earlier rounds ran with {before}, so the last digits will differ from one run"
         return None
 
-    def record(self, outcome: Outcome, rows: records.Rows) -> None:
-        """Write a round's results. They count once `checkpoint` has followed."""
+    def record(self, outcome: Outcome, weights: np.ndarray, rows: records.Rows) -> None:
+        """Write a round's results, which count once `checkpoint` has followed."""
         state, experiment = outcome.state, self.simulation.experiment
         set_aside(self.folder)
         for name, added in rows.items():
@@ -154,7 +158,7 @@ class RunWriter:
                     stream.write(content)
                 self._marks[name] = self._marks[name].after(content)
         if set(experiment.save_rounds) & set(self.simulation.roster.span(state.round)):
-            self.save_model(f"round_{state.round}.caffemodel", state.weights)
+            self.save_model(f"round_{state.round}.caffemodel", weights)
         if experiment.save_updates and state.round > experiment.warmup.rounds:
             arrays = {"weights": outcome.before.weights, **vars(outcome.sent)}
             if not sends_gradients(experiment):  # A replay that needs them will call `send`.
@@ -168,7 +172,7 @@ class RunWriter:
             with (self.folder / name).open("ab") as table:
                 os.fsync(table.fileno())
         progress = Progress(state.round, self._marks)
-        checkpoint.write(self.folder, progress, state.weights, state.last_step, state.defence)
+        checkpoint.write(self.folder, progress, state.weights, state.last_step, state.owned)
 
     def save_model(self, name: str, weights: np.ndarray) -> None:
         write_atomically(self.folder / name, self.simulation.workload.layout.to_caffemodel(weights))

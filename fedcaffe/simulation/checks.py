@@ -34,8 +34,11 @@ def build_workload(project: ProjectFiles, probe: Probe) -> Workload:
         train, poison = _build_side(project, TRAIN, probe)
         test, tested_poison = _build_side(project, TEST, probe)
     path = project.net.path
-    drawn = [each and (each.trigger, each.target) for each in (poison, tested_poison)]
-    require(drawn[0] == drawn[1], f"{path}: both phases need the same trigger and target")
+    drawn = [each and (each.trigger, each.target, each.sources) for each in (poison, tested_poison)]
+    require(
+        drawn[0] == drawn[1],
+        f"{path}: both phases need the same trigger and target, and the same sources",
+    )
     shapes = train.image_shape, test.image_shape
     require(shapes[0] == shapes[1], f"{path}: its phases have images of shapes {shapes}")
     require(train.graph.losses(), f"{path}: the TRAIN net has no loss")
@@ -108,6 +111,8 @@ def _build_side(
     poison_layer = None if poison_index is None else graph.nodes[poison_index]
     _check_labels(graph, graph.nodes[data_index], int(source.labels.max()))
     if poison and poison_layer:
+        unknown = [label for label in poison.sources if label not in source.labels]
+        require(not unknown, f"{poison_layer.where}: no image has the source classes {unknown}")
         _check_poison(graph, poison_layer, poison.target, logits, labels)
     # Caffe's layer starts on a participant, who must hold images.
     shares = Source(data, training=phase == TRAIN).shares

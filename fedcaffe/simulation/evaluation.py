@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.tasks import Request
-from fedcaffe.simulation.scores import Scores
+from fedcaffe.methods.state import MethodState
+from fedcaffe.simulation.attack import current_test_set, current_trigger
+from fedcaffe.simulation.scores import Scores, Tally
 from fedcaffe.simulation.setup import Simulation
 from layers.triggers import WHOLE
 
@@ -15,7 +19,7 @@ def measured_parts(simulation: Simulation) -> list[int]:
     poison = simulation.workload.poison
     if poison is None:
         return []
-    count = poison.trigger.part_count
+    count = 1 if simulation.extra_test else poison.trigger.part_count
     return [WHOLE, *range(count if simulation.experiment.evaluation.parts and count > 1 else 0)]
 
 
@@ -31,17 +35,33 @@ def is_due(simulation: Simulation, round: int) -> bool:
     return round >= experiment.rounds or any(r % every == 0 for r in simulation.roster.span(round))
 
 
-def evaluate(simulation: Simulation, engine: Engine, weights: np.ndarray) -> Scores:
+def evaluate(
+    simulation: Simulation,
+    engine: Engine,
+    weights: np.ndarray,
+    adversary: MethodState | None = None,
+) -> Scores:
+    """With the trigger, or the attackers' own test images, as the adversary's state has them."""
     labels, poison = simulation.test_source.labels, simulation.workload.poison
     indices = measured_images(simulation)
+    trigger = current_trigger(simulation, adversary or {})
+    own_test = current_test_set(simulation, adversary or {})
+    parts = [] if own_test else measured_parts(simulation)
+    parts = parts[:1] if trigger and trigger.part_count == 1 else parts
+    # Only the images that count towards attack success are triggered.
+    counts = np.ones(len(indices), bool)
+    if poison:
+        own = labels[indices]
+        counts = np.isin(own, poison.sources) if poison.sources else own != poison.target
+    requests = [
+        Request(indices[counts], (None, *parts), poison, trigger),
+        Request(indices[~counts]),
+    ]
+    requests += [Request(own_test.images)] if own_test else []
+    (clean, *triggered), (rest,), *of_own = engine.logits(weights, requests)
+    truth = labels[np.concatenate([indices[counts], indices[~counts]])]
     target = poison.target if poison else None
-    # Images of the target class never count towards attack success, so they are not triggered.
-    others, of_target = indices[labels[indices] != target], indices[labels[indices] == target]
-    parts = measured_parts(simulation)
-    requests = [Request(others, (None, *parts), poison), Request(of_target)]
-    (clean, *triggered), (clean_target,) = engine.logits(weights, requests)
-    logits, truth = (
-        np.concatenate([clean, clean_target]),
-        labels[np.concatenate([others, of_target])],
-    )
-    return Scores.of(logits, truth, target, dict(zip(parts, triggered)))
+    scores = Scores.of(np.concatenate([clean, rest]), truth, target, dict(zip(parts, triggered)))
+    if own_test:
+        return replace(scores, triggered={WHOLE: Tally.of(of_own[0][0], own_test.labels)})
+    return scores

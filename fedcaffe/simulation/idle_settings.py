@@ -24,7 +24,15 @@ _TYPE_FIELDS = {
     "delta": ("Adam", "AdaGrad", "RMSProp", "AdaDelta"),
 }
 _REPLACED_FIELDS = {"random_seed": "--seed", "snapshot": "save_rounds", "device_id": "--gpu"}
-_TRAINING_ONLY = ("participants", "participant", "partition", "alpha", "holdout", "flip")
+_TRAINING_ONLY = (
+    "participants",
+    "participant",
+    "partition",
+    "alpha",
+    "holdout",
+    "flip",
+    "crop_padding",
+)
 
 
 def idle_settings(project: ProjectFiles, workload: Workload, roster: Roster) -> Iterator[str]:
@@ -63,7 +71,8 @@ def _unreached_rates(workload: Workload, most_steps: int) -> Iterator[str]:
         value = list(rule.stepvalue) if field == "stepvalue" else getattr(rule, field)
         yield (
             f"The solver's {field} {value} is never reached: the solver restarts each round, and "
-            f"a participant takes at most {most_steps} steps, so the rate does not fall over rounds"
+            f"a participant takes at most {most_steps} steps. To lower the rate over rounds, set "
+            "rate_schedule"
         )
 
 

@@ -16,7 +16,7 @@ from layers.settings import InputError
 
 USE_LESS = "lower --workers, the cohort, the batch size or the net's size"
 _INTERPRETER_BYTES = 300 * 2**20
-_VECTORS = 12
+_VECTORS = 18
 _PAIRWISE_TABLES = 10
 
 
@@ -27,7 +27,9 @@ def round_bytes(workload: Workload, experiment: ExperimentSettings) -> int:
     # Each is how many matrices of updates exist at once, at one stage of the round.
     collecting = 2 * kinds
     sending = 0
-    if attack.count:  # Copies of the honest rows and the strikers', and arithmetic on them.
+    if (
+        attack.count or attack.share
+    ):  # Copies of the honest rows and the strikers', and arithmetic on them.
         sending = kinds + (1 if isinstance(attack.sending, Plain) else 4)
     # Beside what was sent: the rows that are finite, a user's own copy, and what is saved.
     aggregating = kinds * (2 + 2 * (not is_built_in(defence)) + experiment.save_updates)

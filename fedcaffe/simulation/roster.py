@@ -9,10 +9,10 @@ from typing import Sequence
 import numpy as np
 
 from fedcaffe.config.experiment import MAX_ROUNDS, ExperimentSettings
-from fedcaffe.engines.tasks import RateSchedule, Task
+from fedcaffe.engines.tasks import RateDrops, Task
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.workload import Workload
-from layers.batches import ROOT_SET
+from layers.batches import ROOT_SET, Examples, Holding
 from layers.draws import keyed_random
 from layers.plugins import calling
 from layers.triggers import WHOLE
@@ -23,6 +23,9 @@ class Attacker:
     id: int
     part: int
     rounds: Sequence[int]
+
+    def strikes_in(self, rounds: Sequence[int]) -> bool:
+        return any(round in self.rounds for round in rounds)
 
 
 class Roster:
@@ -63,11 +66,19 @@ class Roster:
 
     def _choose_attackers(self) -> list[Attacker]:
         attack, poison = self.experiment.attack, self.workload.poison
-        if isinstance(attack.attackers, list):
+        if isinstance(attack.attackers, list) and not attack.share:
             ids = attack.attackers
             self._require_holders("attack.attackers", ids)
             outside = sorted(set(ids) - set(self._eligible))
             require(not outside, f"attack.attackers: {outside} are not in the fixed cohort")
+        elif attack.share:
+            count = math.floor(attack.share * len(self.sizes) + 0.5)
+            fits = 0 < count <= len(self._eligible)
+            require(
+                fits, f"attack.share: gives {count} attackers, of {len(self._eligible)} possible"
+            )
+            drawn = keyed_random(self.experiment.seed, "attackers").permutation(self._eligible)
+            ids = drawn[:count].tolist()
         else:
             count = len(self._eligible)
             require(attack.count <= count, f"attack.attackers: only {count} can take part")
@@ -78,24 +89,24 @@ class Roster:
         parts = poison.trigger.part_count if poison else 1
         whole = attack.whole_trigger or not poisons or 1 in (len(ids), parts)
         require(
-            whole or len(ids) <= parts,
+            whole or attack.share or len(ids) <= parts,
             f"attack.attackers: {len(ids)} attackers, but the trigger has {parts} parts; set the "
             f"poison layer's trigger.split={len(ids)}, or attack.whole_trigger=true",
         )
         turns = [parts - 1] if len(ids) == 1 else range(len(ids))
         return [
-            Attacker(id, WHOLE if whole else index, self._strike_rounds(index, turn))
+            Attacker(id, WHOLE if whole else index % parts, self._strike_rounds(index, turn))
             for index, (id, turn) in enumerate(zip(ids, turns))
         ]
 
     def _strike_rounds(self, index: int, turn: int) -> Sequence[int]:
         attack = self.experiment.attack
         start = attack.start or self.experiment.warmup.rounds + 1
-        if attack.rounds is not None:
-            return sorted(attack.rounds[index])
-        if attack.shots == "multi":
-            return range(start, 2 * MAX_ROUNDS)
-        return [start + turn * attack.interval]
+        stop = attack.stop or 2 * MAX_ROUNDS
+        if attack.rounds is None and attack.shots == "multi":
+            return range(start, stop + 1)
+        listed = [start + turn * attack.interval] if attack.rounds is None else attack.rounds[index]
+        return sorted(round for round in listed if round <= stop)
 
     def _check_schedule(self) -> None:
         experiment = self.experiment
@@ -105,6 +116,14 @@ class Roster:
             f"attack: a strike in round {first} falls in the {experiment.warmup.rounds} clean "
             "rounds; set attack.start or warmup.rounds",
         )
+        attack, per_round = experiment.attack, experiment.attack.per_round
+        if self.attackers and attack.stop:
+            require(first < math.inf, f"attack.stop: nobody has struck by round {attack.stop}")
+        if self.attackers and per_round:
+            most = min(len(self.attackers), experiment.cohort)
+            least = max(experiment.cohort - (len(self._eligible) - len(self.attackers)), 1)
+            fits = least <= per_round <= most
+            require(fits, f"attack.per_round: must be from {least} to {most} here, not {per_round}")
         if experiment.cohort_mode == "scheduled" and len(self.attackers) > experiment.cohort:
             # Multi-shot attackers all start together, so their first round stands for the rest.
             listed = [
@@ -112,8 +131,11 @@ class Roster:
             ]
             for round in sorted({round for rounds in listed for round in rounds}):
                 count = len(self.strikers(self.span(round)))
-                fits = count <= experiment.cohort
-                require(fits, f"attack: {count} strike in round {round}, more than the cohort")
+                require(
+                    count <= experiment.cohort,
+                    f"attack: {count} strike in round {round}, more than the cohort; set "
+                    "attack.per_round, or cohort_mode: random",
+                )
 
     def _check_cohorts(self) -> None:
         for round, ids in self.experiment.cohorts.items():
@@ -136,7 +158,13 @@ class Roster:
         return range(first, first + length)
 
     def strikers(self, rounds: Sequence[int]) -> dict[int, Attacker]:
-        return {a.id: a for a in self.attackers if any(round in a.rounds for round in rounds)}
+        """Those that strike in any of these rounds of one span, if they are in its cohort."""
+        span, per_round = self.span(rounds[0]), self.experiment.attack.per_round
+        due = [each for each in self.attackers if each.strikes_in(span)]
+        if per_round and len(due) > per_round:
+            order = keyed_random(self.experiment.seed, "strikers", span[0]).permutation(len(due))
+            due = [due[index] for index in order[:per_round]]
+        return {each.id: each for each in due if each.strikes_in(rounds)}
 
     def cohort(self, span: range) -> list[int]:
         experiment = self.experiment
@@ -146,6 +174,9 @@ class Roster:
             return sorted(experiment.cohorts[span[0]])
         order = keyed_random(experiment.seed, "cohort", span[0]).permutation(self._eligible)
         put_in = list(self.strikers(span)) if experiment.cohort_mode == "scheduled" else []
+        if put_in and experiment.attack.per_round:  # The other attackers stay out, if they can.
+            is_attacker = np.isin(order, [each.id for each in self.attackers])
+            order = order[np.argsort(is_attacker, kind="stable")]
         candidates = dict.fromkeys(put_in + order[: experiment.cohort].tolist())
         return sorted(list(candidates)[: experiment.cohort])
 
@@ -160,23 +191,32 @@ class Roster:
 
     def _task(self, round: int, participant: int, images: int, epochs: int) -> Task:
         batches = None if self.experiment.format1 else self._batches(images)
-        return Task(round, participant, self._steps(images, epochs), epochs, epoch_batches=batches)
+        steps, factor = self._steps(images, epochs), self.rate_factor(round)
+        return Task(round, participant, steps, epochs, epoch_batches=batches, rate_factor=factor)
+
+    def rate_factor(self, round: int) -> float:
+        return self.experiment.rate_schedule.at(round)
 
     def honest_task(self, round: int, participant: int) -> Task:
         return self._task(round, participant, self.sizes[participant], self.experiment.local_epochs)
 
-    def strike_task(self, round: int, attacker: Attacker) -> Task:
-        attack, images = self.experiment.attack, self.sizes[attacker.id]
+    def strike_task(self, round: int, attacker: Attacker, extra: Examples | None = None) -> Task:
+        attack = self.experiment.attack
+        images = self.sizes[attacker.id] + (len(extra.labels) if extra else 0)
         epochs = attack.epochs or self.experiment.local_epochs
         drops = [-(-epochs * fifths // 5) for fifths in (1, 4)] if attack.rate_drops else []
         rate = self.workload.rule.base_lr if attack.rate is None else attack.rate
         drop_steps = tuple(self._steps(images, epoch) for epoch in drops)
-        schedule = RateSchedule(rate, drop_steps, attack.momentum_drops)
+        schedule = RateDrops(rate, drop_steps, attack.momentum_drops)
         task = self._task(round, attacker.id, images, epochs)
-        return replace(task, part=attacker.part, schedule=schedule)
+        task = replace(task, part=attacker.part, schedule=schedule, holding=Holding(extra))
+        return task if attack.rate is None else replace(task, rate_factor=1)
 
-    def root_task(self, round: int) -> Task:
-        """The server takes as many steps on its root set as a participant of mean size does."""
-        images, experiment = int(self.sizes[self.sizes > 0].mean()), self.experiment
-        epochs = experiment.local_epochs * experiment.local_rounds
-        return self._task(round, ROOT_SET, images, epochs)
+    def task_on(self, round: int, examples: Examples, epochs: int | None = None) -> Task:
+        """Training on these images alone: by default, for as long as a participant of mean size."""
+        images = len(examples.labels)
+        if epochs is None:
+            images = int(self.sizes[self.sizes > 0].mean())
+            epochs = self.experiment.local_epochs * self.experiment.local_rounds
+        task = self._task(round, ROOT_SET, images, epochs)
+        return replace(task, holding=Holding(examples, own=False))

@@ -44,7 +44,7 @@ class Scores:
         target: int | None,
         triggered: dict[int, np.ndarray],
     ) -> Scores:
-        """`triggered` holds logits only for the images whose true class is not the target."""
+        """`triggered` holds logits only for the images that count towards attack success."""
         of_target = labels == target
         return cls(
             Tally.of(clean, labels),

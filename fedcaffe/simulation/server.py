@@ -1,116 +1,108 @@
-"""The server's half of a round: screen, clip, aggregate, step."""
+"""The server's part in one round: the defence's hooks, the aggregate, and the step."""
 
 from __future__ import annotations
 
-import time
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from fedcaffe.engines.engine import Engine
 from fedcaffe.methods.defences import calls
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, DefenceState, add_noise
-from fedcaffe.methods.matrix import clip_factors, finite_rows, norms, scale_rows
-from fedcaffe.nets.weights import Layout
-from layers.settings import InputError
-
-STOPPED_BELOW = 0.5
-"""A participant is stopped by less than this much of both an equal share and its images' share."""
-
-
-@dataclass(frozen=True)
-class Decision:
-    weights: np.ndarray
-    """The new global model."""
-    state: DefenceState
-    update_norms: np.ndarray
-    participant_weights: np.ndarray
-    distances: np.ndarray
-    """Of each update, after any clipping, from the aggregate."""
-    stopped: np.ndarray
-    seconds: float
-    warnings: list[str]
+from fedcaffe.methods.defences.averaging import Mean
+from fedcaffe.methods.defences.base import Context, add_noise
+from fedcaffe.methods.optimizers import SGD, advance
+from fedcaffe.methods.training import Hook
+from fedcaffe.simulation.aggregation import Decision, decide
+from fedcaffe.simulation.network import EngineNetwork
+from fedcaffe.simulation.setup import Simulation
+from fedcaffe.simulation.state import DEFENCE, OPTIMIZER, ServerState, Submissions
+from layers.batches import Examples
+from layers.draws import keyed_random
 
 
-def decide(
-    updates: np.ndarray,
-    context: Context,
-    defence: Defence,
-    state: DefenceState,
-    clip: float | None = None,
-    noise: float = 0,
-    strict: bool = True,
-) -> Decision:
-    """Aggregate one round. Rows of `updates` and of the gradients are changed in place."""
-    update_norms = norms(updates[:, context.compared])
-    matrices = [updates] if context.gradients is None else [updates, context.gradients]
-    finite = np.all([finite_rows(matrix) for matrix in matrices], axis=0)
-    warnings = [
-        f"participant {id} diverged: its update is not finite, and is left out"
-        for id in context.ids[~finite]
-    ]
-    factors = np.ones(len(updates))
-    if clip:
-        factors[finite] = clip_factors(update_norms[finite], clip)
-        for matrix in matrices:
-            scale_rows(matrix, factors)
+class Server:
+    def __init__(self, simulation: Simulation, engine: Engine, round: int) -> None:
+        """`round` is the last of those that are aggregated together."""
+        self._simulation, self._round = simulation, round
+        self._network = EngineNetwork(simulation, engine, round)
+        self._settings = settings = simulation.experiment
+        if round <= settings.warmup.rounds:
+            plain: dict[str, Any] = {"clip": None, "noise": 0, "defence": Mean()}
+            plain.update(server_optimizer=SGD(), server_rate=settings.warmup.server_rate)
+            self._settings = settings.model_copy(update=plain)
+        self._defence = self._settings.defence
+        self._ids = np.array(simulation.roster.cohort(simulation.roster.span(round)))
 
-    aggregate = partial(calls.aggregate, defence, strict=strict)
-    started = time.perf_counter()
-    with np.errstate(over="ignore", invalid="ignore"):
-        if finite.all():
-            step, shares, state = aggregate(updates, context, state)
-        elif _can_aggregate(defence, int(finite.sum())):
-            step, shares, state = _aggregate_rows(finite, aggregate, updates, context, state)
-        else:
-            warnings.append("too few updates are left for the defence, so it takes no step")
-            step, shares = np.zeros_like(context.weights), np.zeros(len(updates))
-            state = {key: value for key, value in state.items() if key != "score"}
-        seconds = time.perf_counter() - started
-        weights = context.weights + np.float32(context.server_rate) * step
-        distances = norms(updates[:, context.compared], step[context.compared])
+    def broadcast(self, state: ServerState) -> ServerState:
+        if not calls.overrides(self._defence, "broadcast"):
+            return state
+        context = self._context(state, "broadcast")
+        weights, own = calls.broadcast(self._defence, context, state.of(DEFENCE))
+        return replace(state.owning(DEFENCE, own), weights=weights)
+
+    def local_hooks(self, state: ServerState) -> dict[int, Hook]:
+        if not calls.overrides(self._defence, "local_hooks"):
+            return {}
+        return calls.local_hooks(self._defence, self._context(state, "hooks"), state.of(DEFENCE))
+
+    def finalize(self, state: ServerState) -> np.ndarray:
+        if not calls.overrides(self._defence, "finalize"):
+            return state.weights
+        return calls.finalize(self._defence, self._context(state, "finalize"), state.of(DEFENCE))
+
+    def aggregate(self, state: ServerState, sent: Submissions) -> tuple[Decision, ServerState]:
+        """The state that it gives has the new weights. `sent` may be clipped in place."""
+        settings, context = self._settings, self._context(state, "defence", sent)
+        options = settings.clip, not settings.format1
+        decision = decide(sent.updates, context, self._defence, state.of(DEFENCE), *options)
+        # In format 1 the noise drew from the defence's stream.
+        noisy = context if settings.format1 else self._context(state, "noise")
+        stepping = self._context(state, "optimizer")
+        optimizer, own = settings.server_optimizer, state.of(OPTIMIZER)
+        weights, own = advance(optimizer, decision.step, stepping, own)
+        decision.warnings.extend(settle(weights, settings.noise, noisy))
+        state = state.owning(DEFENCE, decision.state).owning(OPTIMIZER, own)
+        return decision, replace(state, weights=weights)
+
+    def _context(self, state: ServerState, stream: str, sent: Submissions | None = None) -> Context:
+        """Each purpose has a random `stream` of its own."""
+        roster, workload = self._simulation.roster, self._simulation.workload
+        ids = self._ids if sent is None else sent.ids
+        return Context(
+            round=self._round,
+            ids=ids,
+            samples=roster.sizes[ids],
+            layout=workload.layout,
+            weights=state.weights,
+            compared=slice(None if self._defence.statistics else workload.layout.parameters),
+            random=keyed_random(self._settings.seed, stream, self._round),
+            server_rate=self._settings.server_rate,
+            base_lr=workload.rule.base_lr * roster.rate_factor(self._round),
+            weight_decay=workload.rule.weight_decay,
+            image_shape=workload.test.image_shape,
+            train_on_root=lambda: self._train_on_root(state.weights),
+            logits=self._network.logits,
+            gradients=sent.gradients if sent and self._defence.needs_gradients else None,
+            network=self._network,
+            root_set=self._root_set,
+        )
+
+    def _root_set(self) -> Examples:
+        source = self._simulation.source
+        return source.examples_of(source.root_set)
+
+    def _train_on_root(self, weights: np.ndarray) -> np.ndarray:
+        update = self._network.train(weights, *self._root_set())
+        return update if np.isfinite(update).all() else np.zeros_like(update)
+
+
+def settle(weights: np.ndarray, noise: float, context: Context) -> list[str]:
+    """Add the server's noise and floor the variances, in place. It gives any warning."""
     if noise:
         add_noise(weights, noise, context)
-    warnings += _floor_variances(weights, context.layout)
-    shares = shares * factors
-    due = shares.sum() * np.minimum(1 / len(shares), context.samples / context.samples.sum())
-    stopped = (shares <= 0) | (shares < STOPPED_BELOW * due)
-    return Decision(weights, state, update_norms, shares, distances, stopped, seconds, warnings)
-
-
-def _can_aggregate(defence: Defence, cohort: int) -> bool:
-    try:
-        defence.check(cohort)
-    except InputError:
-        return False
-    return cohort > 0
-
-
-def _aggregate_rows(
-    rows: np.ndarray,
-    aggregate: Callable[..., Aggregate],
-    updates: np.ndarray,
-    context: Context,
-    state: DefenceState,
-) -> Aggregate:
-    """Aggregate some rows only. The others get no weight and no score."""
-    gradients = None if context.gradients is None else context.gradients[rows]
-    context = replace(
-        context, ids=context.ids[rows], samples=context.samples[rows], gradients=gradients
-    )
-    step, found, state = aggregate(updates[rows], context, state)
-    shares, scores = np.zeros(len(rows)), np.full(len(rows), np.nan)
-    shares[rows] = found
-    if np.shape(state.get("score", 0)) == found.shape:
-        scores[rows] = state["score"]
-        state["score"] = scores
-    return step, shares, state
-
-
-def _floor_variances(weights: np.ndarray, layout: Layout) -> list[str]:
     floored = []
-    for entry in layout.entries.values():
+    for entry in context.layout.entries.values():
         if entry.role == "variance" and (weights[entry.span] < 0).any():
             np.maximum(weights[entry.span], 0, out=weights[entry.span])
             floored.append(entry.layer)

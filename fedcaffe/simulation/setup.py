@@ -15,13 +15,17 @@ from fedcaffe.config.project import ProjectFiles
 from fedcaffe.engines.engine import Engine
 from fedcaffe.methods.attacks.sending import Scale
 from fedcaffe.methods.attacks.training import Neurotoxin
+from fedcaffe.methods.network import as_examples
+from fedcaffe.methods.training import has_loss
 from fedcaffe.nets.caffemodel import Blobs, read_blobs
+from fedcaffe.nets.spec import require
 from fedcaffe.nets.workload import Workload
 from fedcaffe.simulation.checks import build_workload
 from fedcaffe.simulation.idle_settings import idle_settings
 from fedcaffe.simulation.resources import worker_count
 from fedcaffe.simulation.roster import Roster
-from layers.batches import Source
+from layers import datasets
+from layers.batches import Examples, Source
 from layers.plugins import modules_from
 from layers.settings import InputError
 from layers.triggers import WHOLE
@@ -36,6 +40,9 @@ class Simulation:
     test_source: Source
     stored_weights: np.ndarray | None
     unused_layers: tuple[str, ...]
+    extra_train: Examples | None
+    """From `attack.extra_data`, as is `extra_test`."""
+    extra_test: Examples | None
 
     @property
     def experiment(self) -> ExperimentSettings:
@@ -65,8 +72,9 @@ class Simulation:
         if not all(node.attrs.get("stored", True) for node in self.workload.test.graph.nodes):
             yield "BatchNorm uses each test batch's statistics, so scores depend on the batches"
         if attackers:
-            held = (f"{each.id} ({self.roster.sizes[each.id]} images)" for each in attackers)
-            yield f"Attackers: {', '.join(held)}"
+            held = (f"{each.id} ({self.roster.sizes[each.id]} images)" for each in attackers[:20])
+            more = f", and {len(attackers) - 20} more" * (len(attackers) > 20)
+            yield f"Attackers: {', '.join(held)}{more}"
             yield from self._gaps_in_the_attack()
         elif experiment.attack.rounds:
             yield "attack.rounds has no effect, as attack.attackers is 0"
@@ -85,7 +93,9 @@ class Simulation:
         experiment, attackers = self.experiment, self.roster.attackers
         firsts = [each.rounds[0] if each.rounds else math.inf for each in attackers]
         idle = [each.id for each, first in zip(attackers, firsts) if first > experiment.rounds]
-        if idle:
+        if idle and experiment.attack.stop:
+            yield f"Attackers {idle} do not strike before attack.stop, or the run's end"
+        elif idle:
             yield f"The run ends in round {experiment.rounds}, before attackers {idle} strike"
         parts = self.workload.poison.trigger.part_count if self.workload.poison else 1
         if attackers[0].part != WHOLE and len(attackers) < parts:
@@ -114,7 +124,37 @@ def prepare(project: ProjectFiles, engine: Engine) -> Simulation:
         if not np.isfinite(weights).all():
             raise InputError(f"{project.experiment.weights}: holds values that are not finite")
     test_source = Source(workload.test.data, training=False)
-    return Simulation(project, workload, roster, source, test_source, weights, unused)
+    extra = _read_extra_data(project.experiment.attack.extra_data, workload)
+    _check_taps(project.experiment, workload)
+    return Simulation(project, workload, roster, source, test_source, weights, unused, *extra)
+
+
+def _read_extra_data(
+    name: str | None, workload: Workload
+) -> tuple[Examples, Examples] | tuple[None, None]:
+    if name is None:
+        return None, None
+    require(Path(name).is_file(), f"attack.extra_data: {name} is no .npz file")
+    dataset, side = datasets.load("auto", name), workload.test
+
+    def examples(split: str) -> Examples:
+        images, labels = dataset.split(split)
+        pixels = np.divide(images, 255, dtype=np.float32)
+        return as_examples(pixels, labels, side.image_shape, side.classes)
+
+    try:
+        return examples("train"), examples("test")
+    except InputError as error:
+        raise InputError(f"attack.extra_data: {name}: {error}") from error
+
+
+def _check_taps(experiment: ExperimentSettings, workload: Workload) -> None:
+    for training in filter(has_loss, experiment.attack.training):
+        try:
+            for tap in training.taps:
+                workload.train.value_of(tap)
+        except InputError as error:
+            raise InputError(f"{training.name}: taps: {error}") from error
 
 
 def _read_weights(path: Path, workload: Workload, project: ProjectFiles) -> Blobs:

@@ -6,8 +6,9 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 from fedcaffe import RunError
-from fedcaffe.engines.tasks import RateSchedule, Request, Task
-from fedcaffe.simulation.round import ServerState, run_round
+from fedcaffe.engines.tasks import RateDrops, Request, Task
+from fedcaffe.simulation.round import run_round
+from fedcaffe.simulation.state import ServerState
 from tests.support import (
     BODY,
     ENGINE,
@@ -57,7 +58,7 @@ class LocalTraining(Case):
         simulation, engine = self.simulation({"solver": {"base_lr": 0.1, "weight_decay": 0}})
         weights = simulation.initial_weights()
         kept = weights.copy()
-        strike = Task(1, 2, 1, part=0, schedule=RateSchedule(0.5, ()))
+        strike = Task(1, 2, 1, part=0, schedule=RateDrops(0.5, ()))
         tasks = [Task(1, 0, 1), Task(1, 1, 1), strike, Task(1, 3, 1), Task(1, 4, 2)]
         moved = [engine.train(weights, [task]).updates[0, -1] for task in tasks]
         assert_allclose(moved, [-0.1, -0.1, -0.5, -0.1, -0.29], rtol=1e-6)
@@ -76,7 +77,7 @@ class LocalTraining(Case):
         )
         moves = {True: 1 + 0.1 * 1.9 + 0.01 * 2.71, False: 1 + (0.9 + 0.1) + (0.9 + 0.01)}
         for drops in (True, False, True):
-            task = Task(1, 0, 3, schedule=RateSchedule(1, (1, 2), drops), gradients=True)
+            task = Task(1, 0, 3, schedule=RateDrops(1, (1, 2), drops), gradients=True)
             trained = engine.train(simulation.initial_weights(), [task])
             assert_allclose(trained.updates[0, -1], -moves[drops], rtol=1e-6)
             assert_allclose(trained.gradients[0, -1], 3)

@@ -17,6 +17,7 @@ from fedcaffe.launch.sweeps.grid import read_sweep
 from fedcaffe.runs.files import read_table
 from fedcaffe.simulation.setup import prepare
 from tests.runs.test_run_folder import contents
+from tests.simulation import seam_plugins
 from tests.simulation.test_plugins import SETTINGS, write_plugins
 from tests.support import ROOT, Case, write_project
 
@@ -90,7 +91,7 @@ class Sweeps(Case):
         self.write("s.yaml", json.dumps({"solver": ".", "seeds": [1, 2, 3], "set": settings}))
         status, out, errors = self.command("sweep", "s.yaml", "--workers", 1)
         self.assertEqual((status, out.splitlines()[0]), (1, "Checking 3 runs"))
-        self.assertEqual((errors.count("gamma"), errors.count("Fragile.aggregate")), (1, 1))
+        self.assertEqual((errors.count("gamma"), errors.count(" failed: ")), (1, 1))
         self.assertEqual(out.count("failed as above"), 2)
 
     def test_a_refused_resume_changes_no_run(self):
@@ -146,9 +147,13 @@ class OnRay(Case):
         slow += "        __import__('time').sleep(0.1)\n        return super().aggregate(*given)\n"
         self.write("work/mine.py", Path("work/mine.py").read_text() + slow)
         settings = {**SETTINGS, "attack": {}, "defence.name": "mine:Slow", "rounds": 14}
+        shutil.copy(seam_plugins.__file__, "work/seams.py")
+        seams = json.loads(
+            json.dumps(seam_plugins.SETTINGS).replace(seam_plugins.__name__, "seams")
+        )
+        cases = {"1": {"server_rate": 1}, "2": {"server_rate": 2}, "seams": seams}
         self.write(
-            "work/s.yaml",
-            json.dumps({"solver": ".", "set": settings, "grid": {"server_rate": [1, 2]}}),
+            "work/s.yaml", json.dumps({"solver": ".", "set": settings, "grid": {"case": cases}})
         )
         environment = {
             **os.environ,
@@ -167,6 +172,6 @@ class OnRay(Case):
         self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
         self.assertIn("killed a node in the middle of a run", result.stdout)
         with mock.patch("time.sleep"):
-            for rate in (1, 2):
-                local = self.train({**settings, "server_rate": rate}, "work")
-                self.assert_same_run(f"work/out/runs/{rate}/seed-1", local)
+            for name, own in cases.items():
+                local = self.train({**settings, **own}, "work")
+                self.assert_same_run(f"work/out/runs/{name}/seed-1", local)

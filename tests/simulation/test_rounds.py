@@ -6,9 +6,11 @@ import psutil
 from fedcaffe.config import presets
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
-from fedcaffe.simulation.round import ServerState, run_round, train_cohort
+from fedcaffe.simulation.cohort import train_cohort
+from fedcaffe.simulation.round import run_round
 from fedcaffe.simulation.scores import Scores
 from fedcaffe.simulation.setup import prepare
+from fedcaffe.simulation.state import ServerState
 from tests.support import Case, final_weights
 
 
@@ -157,7 +159,7 @@ class Rounds(Case):
         }
         simulation, engine = self.simulation(settings)
         state, attacker = ServerState.first(simulation), simulation.roster.attackers[0]
-        sent, _ = train_cohort(simulation, engine, state)
+        sent = train_cohort(simulation, engine, state, {}).sent
         first = engine.train(
             state.weights, [simulation.roster.honest_task(1, attacker.id)]
         ).updates[0]

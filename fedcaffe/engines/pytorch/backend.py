@@ -9,10 +9,11 @@ import torch
 
 from fedcaffe.engines.pytorch import devices, matrices
 from fedcaffe.engines.pytorch.evaluation import Evaluator
+from fedcaffe.engines.pytorch.inspection import Inspector
 from fedcaffe.engines.pytorch.lanes import Lanes
 from fedcaffe.engines.pytorch.learners import Finished
 from fedcaffe.engines.pytorch.training import Trainer
-from fedcaffe.engines.tasks import Request, Task, Trained
+from fedcaffe.engines.tasks import Inspection, Request, Task, Trained
 from fedcaffe.errors import RunError
 from fedcaffe.nets.workload import Workload
 from layers.settings import InputError
@@ -37,6 +38,8 @@ class TorchBackend:
                 "stack: true needs a net without Python layers of your own that keeps the rows "
                 "of a batch apart, and a trigger that is a stamp; remove the setting"
             )
+        self._lone_trainers: dict[tuple[str, ...], Trainer] = {}
+        self._inspector = Inspector(workload, device)
         self._evaluator = Evaluator(workload, device)
         self.batch_size = workload.test.data.batch_size
         if (stack or on_gpu) and self._evaluator.batches_are_free():
@@ -48,35 +51,48 @@ class TorchBackend:
 
     def train(self, tasks: Sequence[Task], on_device: bool = False) -> Trained:
         with devices.arithmetic(self._device, self._workload.precision):
-            if isinstance(self._trainer, Lanes):
-                trained = _trained(tasks, self._in_lanes(tasks))
-            else:
-                trained = self._in_stacks(tasks)
+            trained = self._trained(tasks)
         if on_device:
             return trained
         gradients = None if trained.gradients is None else matrices.on_host(trained.gradients)
         return Trained(matrices.on_host(trained.updates), gradients, trained.traces)
 
-    def _in_lanes(self, tasks: Sequence[Task]) -> Finished:
+    def _trained(self, tasks: Sequence[Task]) -> Trained:
+        """Plain tasks train together, the longest first. Each of the others trains alone."""
+        order = sorted(range(len(tasks)), key=lambda index: -tasks[index].steps)
+        plain = [index for index in order if self._trainer.is_plain(tasks[index])]
+        others = sorted(set(order) - set(plain))
+        parts = [self._alone(tasks[index]) for index in others]
+        if plain and isinstance(self._trainer, Lanes):
+            plain.sort()  # Lanes find their own order, and then no row has to move.
+            parts.append(self._in_lanes([tasks[index] for index in plain]))
+        else:
+            parts += self._in_stacks([tasks[index] for index in plain])
+        return Trained.joined(parts, others + plain, torch.stack)
+
+    def _alone(self, task: Task) -> Trained:
+        if task.taps not in self._lone_trainers:
+            self._lone_trainers[task.taps] = Trainer(self._workload, self._device, False, task.taps)
+        return _with_traces([task], self._lone_trainers[task.taps].run([task], self._weights))
+
+    def _in_lanes(self, tasks: Sequence[Task]) -> Trained:
         while True:
             try:
-                finished: Finished = self._trainer.run(tasks, self._weights)
-                return finished
+                return _with_traces(tasks, self._trainer.run(tasks, self._weights))
             except RuntimeError as error:
                 count = min(self._trainer.count, len(tasks))
                 self._trainer.resize(_halved(count, "one participant's batch", error))
 
-    def _in_stacks(self, tasks: Sequence[Task]) -> Trained:
-        order = sorted(range(len(tasks)), key=lambda index: -tasks[index].steps)
-        waiting, parts = [tasks[index] for index in order], []
+    def _in_stacks(self, tasks: Sequence[Task]) -> list[Trained]:
+        waiting, parts = list(tasks), []
         while waiting:
             stack = waiting[: self.stack_size]
             try:
-                parts.append(_trained(stack, self._trainer.run(stack, self._weights)))
+                parts.append(_with_traces(stack, self._trainer.run(stack, self._weights)))
                 del waiting[: len(stack)]
             except RuntimeError as error:
                 self.stack_size = _halved(len(stack), "one participant's batch", error)
-        return Trained.joined(parts, order, torch.stack)
+        return parts
 
     def logits(self, request: Request) -> np.ndarray:
         if not self._evaluator_is_current:
@@ -90,12 +106,16 @@ class TorchBackend:
                 size = min(self.batch_size, len(request.images))
                 self.batch_size = _halved(size, "one test image", error)
 
+    def inspect(self, inspection: Inspection) -> list[np.ndarray]:
+        with devices.arithmetic(self._device, self._workload.precision):
+            return self._inspector.inspect(self._weights, inspection)
+
     def close(self) -> None:
         if isinstance(self._trainer, Lanes):
             self._trainer.resize(self._trainer.count)
 
 
-def _trained(tasks: Sequence[Task], finished: Finished) -> Trained:
+def _with_traces(tasks: Sequence[Task], finished: Finished) -> Trained:
     by_task = finished.traces.cpu().double().numpy()
     traces = [trace[: task.steps] for trace, task in zip(by_task, tasks)]
     return Trained(finished.updates, finished.gradients, traces)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedcaffe.engines.pytorch import devices, regions
 from fedcaffe.engines.pytorch.feeding import DeviceData, draw_on_host
-from fedcaffe.engines.pytorch.packing import Aligned, Packing
+from fedcaffe.engines.pytorch.packing import packing_for
 from fedcaffe.engines.pytorch.program import Program
 from fedcaffe.engines.pytorch.regions import Box, Patch
 from fedcaffe.engines.pytorch.rewrite import evaluation_params
@@ -19,7 +19,7 @@ from fedcaffe.engines.tasks import Request
 from fedcaffe.nets.graph import Node
 from fedcaffe.nets.schema import TEST
 from fedcaffe.nets.workload import Workload
-from layers.poison import Poisoner, PoisonSettings
+from layers.poison import Poisoner, PoisonSettings, stamped
 
 _Stamp = Optional[tuple[Optional[Box], Tensor, Tensor]]
 
@@ -29,11 +29,11 @@ class Evaluator:
         self._workload, self._device, self._side = workload, device, workload.test
         planar = devices.is_planar(device, workload.precision)
         self._program = Program(workload.test, [workload.test.logits], device, TEST, planar)
-        on_cpu = device.type == "cpu"
-        self._packing = Packing(workload.layout) if on_cpu else Aligned(workload.layout, device)
+        self._packing = packing_for(workload.layout, device)
         self._data = DeviceData(workload.test.data, False, device)
         self._is_observed = bool(workload.test.observers())
         self._poisoner: Poisoner | None = None
+        self._stamped_for: PoisonSettings | None = None
         self._stamps: dict[int, _Stamp] = {}
 
     def batches_are_free(self) -> bool:
@@ -49,23 +49,24 @@ class Evaluator:
     @torch.no_grad()
     def logits(self, request: Request, batch_size: int) -> Tensor:
         torch.manual_seed(self._workload.seed)
-        self._use(request.poison)
+        self._use(request)
         given = torch.as_tensor(request.images).to(self._device, non_blocking=True)
         results = []
         with devices.autocast(self._device, self._workload.precision):
             for rows in given.split(batch_size):
-                batch = (
-                    self._data.batch(rows) if rows.ndim == 1 else (rows, rows.new_zeros(len(rows)))
-                )
+                are_indices = rows.ndim == 1
+                batch = self._data.batch(rows) if are_indices else (rows, rows.new_zeros(len(rows)))
                 if self._is_observed:
                     results.append(torch.stack([self._pass(batch, p) for p in request.parts]))
                 else:
                     results.append(self._walk(batch, request.parts))
         return torch.cat(results, 1)
 
-    def _use(self, poison: PoisonSettings | None) -> None:
-        if poison and not (self._poisoner and self._poisoner.settings == poison):
-            self._poisoner, self._stamps = Poisoner(poison, training=False), {}
+    def _use(self, request: Request) -> None:
+        poison, trigger = request.poison, request.trigger
+        if poison and (trigger or poison != self._stamped_for):
+            self._poisoner, self._stamps = Poisoner(poison.drawing(trigger), training=False), {}
+            self._stamped_for = None if trigger else poison
 
     def _pass(self, batch: tuple[Tensor, Tensor], part: int | None) -> Tensor:
         """A whole forward pass, as Caffe makes it, for users' layers that only look on."""
@@ -75,8 +76,10 @@ class Evaluator:
             if node.name != self._program.poison_name:
                 inputs = self._program.apply(node, inputs, self._params)
             elif part is not None and self._poisoner:
-                images = regions.whole(inputs[0], self._triggered(inputs[0], part))
-                inputs = images, torch.full_like(inputs[1], self._poisoner.settings.target)
+                images, labels = inputs
+                drawn = regions.whole(images, self._triggered(images, part))
+                rows = self._poisoner.rows(labels)
+                inputs = self._poisoner.mixed(images, labels, drawn, rows, torch.where)
             values.update(zip(node.outputs, inputs))
         return values[self._side.logits].flatten(1).float()
 
@@ -131,8 +134,8 @@ class Evaluator:
         if box is None:
             return None
         if box.area > regions.LARGEST_SHARE * Box.whole(images).area:
-            return Patch(images * keep + add)
-        return Patch(box.cut(images) * box.cut(keep) + box.cut(add), box)
+            return Patch(stamped(images, keep, add))
+        return Patch(stamped(*map(box.cut, (images, keep, add))), box)
 
     def _stamp(self, terms: tuple[np.ndarray, np.ndarray] | None) -> _Stamp:
         if terms is None:

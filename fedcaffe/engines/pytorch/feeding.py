@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from layers.batches import DataSettings, Source
@@ -17,14 +21,35 @@ class DeviceData:
         self._images = torch.from_numpy(self.source.images).to(device)
         self._labels = torch.from_numpy(self.source.labels).to(device, torch.float32)
 
-    def batch(self, indices: Tensor, flips: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        images = self._images.index_select(0, indices.reshape(-1)).unflatten(0, indices.shape)
-        if flips is not None and self.source.settings.flip:
-            images = torch.where(flips[..., None, None, None].bool(), images.flip(-1), images)
-        return images / 255, self._labels[indices]
+    def batch(
+        self, indices: Tensor, moves: Tensor | None = None, extra: Sequence[Tensor] = ()
+    ) -> tuple[Tensor, Tensor]:
+        """As `Source.examples`, for indices of any shape."""
+        flat, count, settings = indices.reshape(-1), len(self._labels), self.source.settings
+        own = flat.clamp(max=count - 1) if extra else flat
+        images, labels = self._images.index_select(0, own) / 255, self._labels[own]
+        if extra:
+            is_extra, rows = flat >= count, (flat - count).clamp(min=0)
+            images = torch.where(is_extra[:, None, None, None], extra[0][rows], images)
+            labels = torch.where(is_extra, extra[1][rows], labels)
+        if moves is not None and settings.crop_padding:
+            images = _cropped(images, moves.reshape(-1) // 2, settings.crop_padding)
+        if moves is not None and settings.flip:
+            images = torch.where(moves.reshape(-1, 1, 1, 1) % 2 == 1, images.flip(-1), images)
+        return images.unflatten(0, indices.shape), labels.reshape(indices.shape)
 
 
-def draw_on_host(poisoner: Poisoner, images: Tensor, part: int) -> Tensor:
+def _cropped(images: Tensor, crops: Tensor, padding: int) -> Tensor:
+    height, width = images.shape[2:]
+    windows = F.pad(images, [padding] * 4).unfold(2, height, 1).unfold(3, width, 1)
+    rows, side = torch.arange(len(images), device=images.device), 2 * padding + 1
+    return windows[rows, :, crops // side, crops % side]
+
+
+def draw_on_host(
+    poisoner: Poisoner, images: Tensor, part: int, rows: Tensor | None = None
+) -> Tensor:
     """For a trigger that is no stamp, and so exists only as NumPy code."""
-    drawn = poisoner.draw(images.detach().float().cpu().numpy(), part)
+    chosen = np.ones(len(images), bool) if rows is None else rows.cpu().numpy()
+    drawn = poisoner.drawn_on(images.detach().float().cpu().numpy(), chosen, part)
     return torch.as_tensor(drawn, device=images.device)

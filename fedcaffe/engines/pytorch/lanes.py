@@ -76,7 +76,7 @@ class _Lane:
         self._size, self._device = size, device
         self.graphs = _Graphs(device)
         self._blobs = learners.blobs(0)
-        # A record is a pass's indices, its flips, its count of real images, and the step's rate.
+        # A record is a pass's indices, its moves, its count of real images, and the step's rate.
         self._page = torch.zeros((_PAGE, 2 * size + 2), dtype=torch.int64, device=device)
         self._record = torch.zeros_like(self._page[:1])
         self._rate = self._record.view(torch.float32)[:, -1:]
@@ -117,15 +117,15 @@ class _Lane:
         return self._learners.results()
 
     def _set_stamp(self, task: Task) -> None:
-        found = self._objective.stamps([task], self._size)
-        stamp = tuple(devices.upload(values[0], self._device) for values in found)
+        found = self._objective.stamps([task])
+        stamp = tuple(devices.upload(values, self._device)[0] for values in found)
         self._stamp = self._stamp or tuple(map(torch.empty_like, stamp))
         for place, values in zip(self._stamp, stamp):
             place.copy_(values)
 
     def _paged(self, script: Script, measured: Tensor) -> Iterator[int]:
         """Each pass's count of images, with its record ready at the cursor."""
-        records = np.column_stack([script.indices, script.flips, script.counts, script.counts])
+        records = np.column_stack([script.indices, script.moves, script.counts, script.counts])
         records.view(np.float32)[:, -1] = np.repeat(script.rates, script.passes)
         for start in range(0, len(records), _PAGE):
             page = records[start : start + _PAGE]
@@ -154,11 +154,11 @@ class Lanes:
         self._workload, self._device, self.count = workload, device, count
         planar = devices.is_planar(device, workload.precision)
         self._objective = Objective(workload, device, planar)
-        self.can_run = self._objective.stays_on_device()
+        self.can_run, self.is_plain = self._objective.stays_on_device(), self._objective.is_plain
         self._packing = Aligned(workload.layout, device, channels_last=not planar)
         self._multipliers = multipliers(self._packing, device)
         source = self._objective.data.source
-        held = max(map(len, [source.root_set, *source.shares]))
+        held = max(map(len, source.shares))
         self._size = min(workload.train.data.batch_size, held)
         self._lanes: list[_Lane] = []
 

@@ -12,7 +12,7 @@ from fedcaffe.engines.pytorch.devices import upload
 from fedcaffe.engines.pytorch.packing import Packing
 from fedcaffe.engines.pytorch.update import clip_factor, new_history, take_step
 from fedcaffe.engines.tasks import Task
-from fedcaffe.methods.attacks.base import Hook
+from fedcaffe.methods.training import Hook
 from fedcaffe.nets.solver import Rule
 
 

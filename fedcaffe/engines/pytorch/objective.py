@@ -11,27 +11,43 @@ from torch import Tensor
 from fedcaffe.engines.pytorch.feeding import DeviceData, draw_on_host
 from fedcaffe.engines.pytorch.program import Program, flowing
 from fedcaffe.engines.tasks import Task
+from fedcaffe.methods.training import Batch, Hook
 from fedcaffe.nets.schema import TRAIN
 from fedcaffe.nets.workload import Workload
-from layers.poison import Poisoner
+from layers.poison import Poisoner, stamped
 
 _READ_BY_ROW = ("BatchNorm", "Dropout", "SoftmaxWithLoss", "EuclideanLoss")
 
 Stamp = tuple[Tensor, ...]
-"""Keep, add and which rows are poisoned; or nothing, for clean batches."""
+"""Keep, add and whether the task strikes; or nothing, for clean batches."""
 
 
 class Objective:
-    def __init__(self, workload: Workload, device: torch.device, planar: bool) -> None:
-        self._side, self._device = workload.train, device
+    """`taps` are those of the `Training.loss` that its tasks have."""
+
+    def __init__(
+        self, workload: Workload, device: torch.device, planar: bool, taps: Sequence[str] = ()
+    ) -> None:
+        self._side, self._device, self._poison = workload.train, device, workload.poison
         self._losses = workload.train.graph.losses()
-        kept = [*self._losses, workload.train.logits, workload.train.labels]
+        self._taps = {name: workload.train.value_of(name) for name in taps}
+        kept = [*self._losses, workload.train.logits, workload.train.labels, *self._taps.values()]
         self._program = Program(workload.train, kept, device, TRAIN, planar)
         self.data = DeviceData(workload.train.data, True, device)
         self._poisoner = Poisoner(workload.poison, training=True) if workload.poison else None
-        self._has_stamps = bool(self._poisoner and self._poisoner.has_fixed_stamps)
         nodes = self._program.nodes
         self._dropouts = [n for n in nodes if n.type == "Dropout" and n.attrs["ratio"]]
+
+    def _poisoner_of(self, task: Task | None) -> Poisoner | None:
+        if task and task.trigger and self._poison:
+            return Poisoner(self._poison.drawing(task.trigger), training=True)
+        return self._poisoner
+
+    def is_plain(self, task: Task) -> bool:
+        """Whether the task adds nothing that needs the host, or memory of its own."""
+        poisoner = self._poisoner_of(task)
+        is_stamped = task.part is None or poisoner is None or poisoner.has_fixed_stamps
+        return is_stamped and not task.taps and task.holding.extra is None
 
     def stays_on_device(self) -> bool:
         """Whether a pass needs nothing of the host, and gives the same on a padded batch."""
@@ -41,23 +57,24 @@ class Objective:
         return (
             self._side.rowwise
             and not self._program.hosts
-            and (self._has_stamps or self._poisoner is None)
+            and (self._poisoner is None or self._poisoner.has_fixed_stamps)
             and not any(shapes[value] for value in self._losses)
             and set(rows) <= {(self._side.data.batch_size,)}
             and set(fillers) <= {"constant"}
         )
 
-    def stamps(self, tasks: Sequence[Task], size: int) -> tuple[np.ndarray, ...]:
+    def stamps(self, tasks: Sequence[Task]) -> tuple[np.ndarray, ...]:
         """The tasks' stamps, stacked."""
-        layer, poisoner = self._side.poison_layer, self._poisoner
-        if not (layer and poisoner) or all(task.part is None for task in tasks):
+        layer, strikes = self._side.poison_layer, np.array([t.part is not None for t in tasks])
+        if not (layer and strikes.any()):
             return ()
-        poisoned = np.zeros((len(tasks), size), bool)
-        poisoned[[task.part is not None for task in tasks], poisoner.rows] = True
         shape = self._side.graph.shapes[layer.inputs[0]][1:]
-        terms = [poisoner.terms(shape, task.part or 0) or (np.ones(1),) * 2 for task in tasks]
-        keeps, adds = zip(*terms)
-        return np.stack(keeps), np.stack(adds), poisoned
+        keeps, adds = np.ones((2, len(tasks), *shape), np.float32)
+        for row, task in enumerate(tasks):
+            poisoner = self._poisoner_of(task)
+            if task.part is not None and poisoner and (terms := poisoner.terms(shape, task.part)):
+                keeps[row], adds[row] = terms
+        return keeps, adds, strikes
 
     def new_masks(self, *rows: int) -> list[Tensor]:
         shapes = [self._side.graph.shapes[node.inputs[0]][1:] for node in self._dropouts]
@@ -76,42 +93,57 @@ class Objective:
         stamp: Stamp,
         masks: Sequence[Tensor],
         rows: Tensor | None = None,
-        part: int | None = None,
+        task: Task | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The loss, and how many images it got right. Without `masks`, Dropout draws its own."""
+        """The loss, and how many images it got right.
+
+        Without `masks`, Dropout draws its own. The `task` is needed if it is not plain.
+        """
         program, side = self._program, self._side
         values = dict(zip(side.data_layer.outputs, batch))
+        poisoned = None
         mask_of = {node.name: mask for node, mask in zip(self._dropouts, masks)}
         for node in program.nodes:
             inputs = [values[value] for value in node.inputs]
             if node.name == program.poison_name:
                 images, labels = flowing(node, inputs)
-                outputs = self._poison(images, labels, stamp, part)
+                *outputs, poisoned = self._poisoned(images, labels, stamp, task)
             else:
                 inputs += [mask_of[node.name]] if node.name in mask_of else []
-                outputs = program.apply(node, inputs, params, rows)
+                outputs = [*program.apply(node, inputs, params, rows)]
             values.update(zip(node.outputs, outputs))
             for value in program.spent[node.name]:
                 del values[value]
         loss: Any = sum(weight * values[value].sum() for value, weight in self._losses.items())
+        if task and task.hook and task.taps:
+            loss = loss + self._extra_loss(task.hook, values, poisoned)
         right = values[side.logits].flatten(1).argmax(1) == values[side.labels].flatten()
         return loss, (right if rows is None else right * rows).sum()
 
-    def _poison(
-        self, images: Tensor, labels: Tensor, stamp: Stamp, part: int | None
-    ) -> Sequence[Tensor]:
-        if not stamp or self._poisoner is None:
-            return images, labels
-        keep, add, poisoned = stamp
-        poisoned = poisoned[: images.shape[0]]
-        if self._has_stamps:
-            drawn = images * keep + add
+    def _poisoned(
+        self, images: Tensor, labels: Tensor, stamp: Stamp, task: Task | None
+    ) -> tuple[Any, ...]:
+        """The images, the labels, and which rows were changed, if any may have been."""
+        poisoner = self._poisoner_of(task)
+        if not stamp or poisoner is None:
+            return images, labels, None
+        keep, add, strikes = stamp
+        rows = poisoner.rows(labels) & strikes
+        if task and task.part is not None and not poisoner.has_fixed_stamps:
+            drawn = draw_on_host(poisoner, images, task.part, rows)
         else:
-            rows = self._poisoner.rows
-            drawn = images.clone()
-            drawn[rows] = draw_on_host(self._poisoner, images[rows], part or 0)
-        target = float(self._poisoner.settings.target)
-        return (
-            torch.where(poisoned[:, None, None, None], drawn, images),
-            labels.masked_fill(poisoned.reshape(labels.shape), target),
-        )
+            drawn = stamped(images, keep, add)
+        return (*poisoner.mixed(images, labels, drawn, rows, torch.where), rows)
+
+    def _extra_loss(self, hook: Hook, values: Mapping[str, Tensor], poisoned: Tensor | None) -> Any:
+        """It has the value that the hook gives, and passes on the hook's gradients."""
+        tapped = {name: values[value].float() for name, value in self._taps.items()}
+        outputs = {name: tensor.detach().cpu().numpy() for name, tensor in tapped.items()}
+        labels = values[self._side.labels].flatten().long().cpu().numpy()
+        rows = np.zeros(len(labels), bool) if poisoned is None else poisoned.cpu().numpy()
+        loss: Any
+        loss, gradients = hook.loss(Batch(outputs, labels, rows))
+        for name, tensor in tapped.items():
+            gradient = torch.as_tensor(gradients[name], device=tensor.device)
+            loss = loss + ((tensor - tensor.detach()) * gradient).sum()
+        return loss

@@ -69,3 +69,7 @@ class Aligned(Packing):
         if self._channels_last and len(shape) == 4 and packed.ndim == 1:
             return values.view([shape[axis] for axis in _CHANNELS_LAST]).permute(_BACK)
         return values.view((*packed.shape[:-1], *shape))
+
+
+def packing_for(layout: Layout, device: torch.device) -> Packing:
+    return Packing(layout) if device.type == "cpu" else Aligned(layout, device)

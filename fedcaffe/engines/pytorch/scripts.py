@@ -16,7 +16,7 @@ class Script(NamedTuple):
     """A row for each pass. A short batch is padded with its own images."""
 
     indices: np.ndarray
-    flips: np.ndarray
+    moves: np.ndarray
     counts: np.ndarray
     """How many images of each batch are real."""
     passes: list[int]
@@ -27,14 +27,15 @@ class Script(NamedTuple):
 def script_for(task: Task, source: Source, rule: Rule, size: int) -> Script:
     passes = task.passes(rule.iter_size)
     shape = (sum(passes), size)
-    indices, flips = np.zeros(shape, np.int64), np.zeros(shape, bool)
+    indices, moves = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
     counts = np.zeros(len(indices), np.int64)
-    batches = source.batches(task.participant, task.round)
+    batches = source.batches(task.participant, task.round, task.holding)
     for row, batch in enumerate(itertools.islice(batches, len(indices))):
         counts[row] = count = len(batch.indices)
         padded = slice(None) if count == size else np.arange(size) % count
-        indices[row], flips[row] = batch.indices[padded], batch.flips[padded]
-    return Script(indices, flips, counts, passes, _rates(task, rule))
+        indices[row], moves[row] = batch.indices[padded], batch.moves[padded]
+    rates = [rate * task.rate_factor for rate in _rates(task, rule)]
+    return Script(indices, moves, counts, passes, rates)
 
 
 def _rates(task: Task, rule: Rule) -> list[float]:

@@ -17,7 +17,7 @@ from fedcaffe.engines.pytorch import devices
 from fedcaffe.engines.pytorch.devices import upload
 from fedcaffe.engines.pytorch.learners import Blobs, Finished, Learners, multipliers
 from fedcaffe.engines.pytorch.objective import Objective, Stamp
-from fedcaffe.engines.pytorch.packing import Aligned, Packing
+from fedcaffe.engines.pytorch.packing import packing_for
 from fedcaffe.engines.pytorch.scripts import script_for
 from fedcaffe.engines.tasks import Task
 from fedcaffe.nets.workload import Workload
@@ -27,22 +27,27 @@ class _Feed(NamedTuple):
     """The tasks' scripts side by side, on the device."""
 
     indices: Tensor  # (steps, passes, tasks, batch)
-    flips: Tensor
+    moves: Tensor
     rows: Tensor
     counts: np.ndarray  # (steps, passes, tasks); 0 where a task has no such pass
     rates: Tensor  # (steps, tasks, 1)
     stamps: Stamp
     masks: list[Tensor]
     generators: list[torch.Generator]
+    extra: list[Tensor]
+    """The extra images and labels of a task that trains alone."""
 
 
 class Trainer:
-    def __init__(self, workload: Workload, device: torch.device, stack: bool = True) -> None:
+    def __init__(
+        self, workload: Workload, device: torch.device, stack: bool = True, taps: Sequence[str] = ()
+    ) -> None:
         self._workload, self._device = workload, device
-        self._objective = Objective(workload, device, devices.is_planar(device, workload.precision))
+        planar = devices.is_planar(device, workload.precision)
+        self._objective = Objective(workload, device, planar, taps)
         self.can_stack = stack and self._objective.stays_on_device()
-        on_cpu = device.type == "cpu"
-        self._packing = Packing(workload.layout) if on_cpu else Aligned(workload.layout, device)
+        self.is_plain = self._objective.is_plain
+        self._packing = packing_for(workload.layout, device)
         self._multipliers = multipliers(self._packing, device)
 
     def run(self, tasks: Sequence[Task], weights: Tensor) -> Finished:
@@ -64,7 +69,7 @@ class Trainer:
                     self._pass(stacked(len(rows)), feed, (step, repeat, slice(len(rows))), traces)
                     continue
                 for row in rows:
-                    self._pass(alone(row), feed, (step, repeat, row), traces, tasks[row].part)
+                    self._pass(alone(row), feed, (step, repeat, row), traces, tasks[row])
             learners.drop_momentum(step)
             learners.step(step, passes, feed.rates[step, : len(passes)])
         last_passes = np.maximum(np.count_nonzero(feed.counts, axis=1, keepdims=True) - 1, 0)
@@ -74,30 +79,31 @@ class Trainer:
 
     def _feed(self, tasks: Sequence[Task]) -> _Feed:
         workload, device, source = self._workload, self._device, self._objective.data.source
-        held = max(len(source.share(task.participant)) for task in tasks)
+        held = max(len(source.held(task.participant, task.holding)) for task in tasks)
         size = min(workload.train.data.batch_size, held)
         scripts = [script_for(task, source, workload.rule, size) for task in tasks]
         shape = (tasks[0].steps, max(max(script.passes) for script in scripts), len(tasks))
-        indices, flips = np.zeros((*shape, size), np.int64), np.zeros((*shape, size), bool)
+        indices, moves = np.zeros((*shape, size), np.int64), np.zeros((*shape, size), np.int64)
         counts, rates = np.zeros(shape, np.int64), np.zeros((shape[0], len(tasks), 1), np.float32)
         for row, script in enumerate(scripts):
             steps, repeats = np.nonzero(np.arange(shape[1]) < np.array(script.passes)[:, None])
-            indices[steps, repeats, row], flips[steps, repeats, row] = script.indices, script.flips
+            indices[steps, repeats, row], moves[steps, repeats, row] = script.indices, script.moves
             counts[steps, repeats, row] = script.counts
             rates[: len(script.rates), row, 0] = script.rates
         rows = (np.arange(size) < counts[..., None]).astype(np.float32)
-        stamps = tuple(upload(values, device) for values in self._objective.stamps(tasks, size))
+        stamps = tuple(upload(values, device) for values in self._objective.stamps(tasks))
         masks = self._objective.new_masks(len(tasks), size) if self.can_stack else []
         seeds = [task.seed(workload.seed) for task in tasks] if masks else []
         return _Feed(
             upload(indices, device),
-            upload(flips, device),
+            upload(moves, device),
             upload(rows, device),
             counts,
             upload(rates, device),
             stamps,
             masks,
             [torch.Generator(device).manual_seed(seed) for seed in seeds],
+            [upload(values.astype(np.float32), device) for values in tasks[0].holding.extra or ()],
         )
 
     def _draw_masks(self, feed: _Feed, rows: Sequence[int], counts: np.ndarray) -> None:
@@ -111,17 +117,18 @@ class Trainer:
         feed: _Feed,
         place: tuple[int, int, int | slice],
         traces: Tensor,
-        part: int | None = None,
+        task: Task | None = None,
     ) -> None:
         """Add one batch's gradients, for one row or for the first few."""
         step, repeat, rows = place
         real = slice(int(feed.counts[place]) if isinstance(rows, int) else None)
-        batch = self._objective.data.batch(feed.indices[place][real], feed.flips[place][real])
+        indices, moves = feed.indices[place][real], feed.moves[place][real]
+        batch = self._objective.data.batch(indices, moves, feed.extra)
         stamp = tuple(values[rows] for values in feed.stamps)
         masks = [mask[rows][real] for mask in feed.masks]
         with devices.autocast(self._device, self._workload.precision):
             if isinstance(rows, int):
-                loss, right = self._objective(blobs.params, batch, stamp, masks, part=part)
+                loss, right = self._objective(blobs.params, batch, stamp, masks, task=task)
             else:
                 stacked = torch.func.vmap(self._objective.__call__)
                 loss, right = stacked(blobs.params, batch, stamp, masks, feed.rows[place])

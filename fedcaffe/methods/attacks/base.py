@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, Callable, ClassVar, Mapping
+from typing import Any, Callable, ClassVar, NamedTuple, Optional, Sequence
 
 import numpy as np
 
 from fedcaffe.methods.defences.base import Defence
+from fedcaffe.methods.network import Network
+from fedcaffe.methods.state import MethodState
+from fedcaffe.methods.training import Arrays, Training
 from fedcaffe.nets.weights import Layout
-from layers.plugins import Choice, calling
+from layers.batches import Examples
+from layers.plugins import Choice
+from layers.triggers import Stamp, Trigger
 
-Arrays = Mapping[str, Any]
+__all__ = ["ADVERSARIES", "Adversary", "Arrays", "AttackContext", "Sending", "Strike", "Training"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +25,7 @@ class AttackContext:
     round: int
     layout: Layout
     weights: np.ndarray
-    """The global model before the round."""
+    """The global model, as it was sent out for this round."""
     last_step: np.ndarray
     """What the last round added to the global model; zeros before the first."""
     cohort: int
@@ -30,23 +35,14 @@ class AttackContext:
     random: np.random.RandomState
     of_gradients: bool = False
     """True in a second call of `send`, on summed gradients, for a defence that reads those."""
-
-
-class Training(Choice):
-    """Changes an attacker's local training. Its vectors hold the parameters, without statistics."""
-
-    on_device: ClassVar[bool] = False
-    """Whether its methods also work on PyTorch tensors. Otherwise they get NumPy arrays."""
-
-    def prepare(self, context: AttackContext) -> dict[str, np.ndarray]:
-        """Arrays that the other two methods will need, made once a round."""
-        return {}
-
-    def adjust(self, gradient: Any, update: Any, arrays: Arrays) -> None:
-        """Change the gradient in place before each step. `update` is L - G so far."""
-
-    def project(self, update: Any, arrays: Arrays) -> None:
-        """Change L - G in place after each step."""
+    network: Network | None = None
+    strikers: tuple[int, ...] = ()
+    """The ids that strike in this round."""
+    own_data: Callable[[], Examples] | None = None
+    """All that those strikers hold."""
+    target: int | None = None
+    trigger: Trigger | None = None
+    """The poison layer's own."""
 
 
 class Sending(Choice):
@@ -60,32 +56,33 @@ class Sending(Choice):
         """The rows sent in place of `own`, given the honest participants' updates."""
 
 
-@dataclass(frozen=True)
-class Hook:
-    """The prepared `Training`s of one task, as an engine calls them."""
+class Strike(NamedTuple):
+    """How the attackers strike in one round. What is None stays as the settings have it."""
 
-    parts: tuple[tuple[Training, Arrays], ...]
-    strict: bool = True
+    training: Optional[Sequence[Training]] = None
+    sending: Optional[Sending] = None
+    extra: Any = None
+    """Images and labels that each striker trains on, beside its own."""
 
-    @property
-    def on_device(self) -> bool:
-        return all(training.on_device for training, _ in self.parts)
 
-    def converted(self, convert: Callable[[np.ndarray], Any]) -> Hook:
-        parts = [(t, {key: convert(arrays[key]) for key in arrays}) for t, arrays in self.parts]
-        return Hook(tuple(parts), self.strict)
+class Adversary(Choice):
+    """Plans the attack from round to round. Its state starts empty, and survives a resume."""
 
-    def adjust(self, gradient: Any, update: Any) -> None:
-        self._call("adjust", gradient, update)
+    def plan(self, context: AttackContext, state: MethodState) -> tuple[Strike, MethodState]:
+        """Called before each round in which an attacker strikes."""
+        return Strike(), state
 
-    def project(self, update: Any) -> None:
-        self._call("project", update)
+    def trigger(self, state: MethodState) -> Trigger | Stamp | Sequence[Stamp] | None:
+        """What is drawn, in training and in testing, in place of the poison layer's trigger."""
+        return None
 
-    def _call(self, method: str, changed: Any, *others: Any) -> None:
-        for training, arrays in self.parts:
-            with calling(training, method) as call:
-                returned = getattr(training, method)(changed, *others, arrays)
-            is_vector = getattr(returned, "shape", None) == changed.shape
-            if self.strict and is_vector and returned is not changed:
-                rule = "must change its first argument in place; a vector that it returns is unused"
-                call.require((returned == changed).all(), rule)
+    def test_set(self, state: MethodState) -> tuple[np.ndarray, np.ndarray] | None:
+        """Images, and the labels wanted for them, on which attack success is measured instead."""
+        return None
+
+
+class Configured(Adversary):
+    """Strikes in every round as `attack.training`, `attack.sending` and the poison layer say."""
+
+
+ADVERSARIES: dict[str, type[Adversary]] = {"configured": Configured}

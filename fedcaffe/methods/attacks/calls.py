@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from fedcaffe.methods.attacks.base import AttackContext, Hook, Sending, Training
+from fedcaffe.methods.attacks.base import Adversary, AttackContext, Sending, Strike
 from fedcaffe.methods.attacks.sending import Scaling
 from fedcaffe.methods.matrix import Matrix, scale_rows
-from layers.plugins import Choice, calling, is_built_in
+from fedcaffe.methods.network import as_examples
+from fedcaffe.methods.state import MethodState, copied, own_copy, with_state
+from fedcaffe.methods.training import Hook, Training
+from layers.batches import Examples
+from layers.plugins import Call, Choice, PluginError, calling, is_built_in
+from layers.poison import checked_stamp
+from layers.settings import InputError
+from layers.triggers import Stamp, Stamps, Trigger
 
 Rows = Sequence[np.ndarray]
 """A mask of the strikers, then one of the honest participants."""
@@ -26,11 +33,24 @@ class Caller:
         return self.strict and not is_built_in(plugin)
 
     def _context_for(self, plugin: Choice) -> AttackContext:
-        """A user's code may edit what it is given, and the global model must not follow."""
-        context = self.context
-        if not self._is_guarded(plugin):
-            return context
-        return replace(context, weights=context.weights.copy(), last_step=context.last_step.copy())
+        return own_copy(self.context) if self._is_guarded(plugin) else self.context
+
+    def plan(self, adversary: Adversary, state: MethodState) -> tuple[Strike, MethodState]:
+        with calling(adversary, "plan") as call:
+            result = adversary.plan(self._context_for(adversary), state)
+        strike, state = with_state(result, "Strike", call)
+        call.require(isinstance(strike, Strike), "must return (Strike, state dict)")
+        trainings = [] if strike.training is None else strike.training
+        are_trainings = isinstance(trainings, (list, tuple)) and all(
+            isinstance(each, Training) for each in trainings
+        )
+        call.require(are_trainings, "must give the Strike a list of Trainings")
+        call.require(isinstance(strike.sending, (Sending, type(None))), "must give it a Sending")
+        network = self.context.network
+        if strike.extra is not None and network is not None:
+            extra = _examples(strike.extra, network.image_shape, network.classes, call)
+            strike = strike._replace(extra=extra)
+        return strike, state
 
     def prepare(self, trainings: Sequence[Training]) -> Hook:
         parts = []
@@ -78,3 +98,38 @@ class Caller:
 
 def only_scales(sending: Sending) -> bool:
     return type(sending).send is Scaling.send
+
+
+def trigger_of(
+    adversary: Adversary, state: MethodState, parts: int, shape: tuple[int, ...]
+) -> Trigger | None:
+    """`parts` and `shape` are those of the poison layer."""
+    with calling(adversary, "trigger") as call:
+        found: Any = adversary.trigger(copied(state))
+    if found is None:
+        return None
+    if not isinstance(found, Trigger):
+        stamps = [found] if isinstance(found, Stamp) else found
+        is_list = isinstance(stamps, (list, tuple)) and all(isinstance(s, Stamp) for s in stamps)
+        call.require(is_list, "must return a Stamp, a list of Stamps, a Trigger or None")
+        found = Stamps(parts=tuple(checked_stamp(stamp, shape, call) for stamp in stamps))
+    rule = f"must give one part or the poison layer's {parts}, not {found.part_count}"
+    call.require(found.part_count in (1, parts), rule)
+    return found
+
+
+def test_set_of(
+    adversary: Adversary, state: MethodState, shape: tuple[int, ...], classes: int
+) -> Examples | None:
+    with calling(adversary, "test_set") as call:
+        found = adversary.test_set(copied(state))
+    return None if found is None else _examples(found, shape, classes, call)
+
+
+def _examples(given: Any, shape: tuple[int, ...], classes: int, call: Call) -> Examples:
+    is_pair = isinstance(given, (tuple, list)) and len(given) == 2
+    call.require(is_pair, "must give its data as (images, labels)")
+    try:
+        return as_examples(given[0], given[1], shape, classes)
+    except InputError as error:
+        raise PluginError(f"{call.name}: {error}") from error

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from fedcaffe.methods.attacks.base import Arrays, AttackContext, Training
+from fedcaffe.methods.attacks.base import AttackContext
+from fedcaffe.methods.training import Arrays, Proximal, Training
 
 
 def _norm(vector: Any) -> Any:
@@ -73,4 +74,5 @@ TRAININGS: dict[str, type[Training]] = {
     "distance": Distance,
     "projection": Projection,
     "neurotoxin": Neurotoxin,
+    "proximal": Proximal,
 }

@@ -8,6 +8,7 @@ from fedcaffe.methods.defences.clustering import FLAME, DeepSight
 from fedcaffe.methods.defences.coordinates import Median, TrimmedMean
 from fedcaffe.methods.defences.distances import RFA, Bulyan, DnC, Krum, MultiKrum
 from fedcaffe.methods.defences.similarity import FLTrust, FoolsGold
+from fedcaffe.methods.defences.whole_model import CRFL, FedProx
 
 DEFENCES: dict[str, type[Defence]] = {
     "mean": Mean,
@@ -26,6 +27,8 @@ DEFENCES: dict[str, type[Defence]] = {
     "flame": FLAME,
     "dnc": DnC,
     "deepsight": DeepSight,
+    "crfl": CRFL,
+    "fedprox": FedProx,
 }
 
 ON_DEVICE = frozenset(DEFENCES.values()) - {Bulyan, DeepSight}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from pydantic import Field
 
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, DefenceState, add_noise
+from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState, add_noise
 from fedcaffe.methods.matrix import clip_factors, combine, norms, sign_sums
 
 
@@ -19,7 +19,7 @@ class Mean(Defence):
     weighted: bool = False
     """Weight by sample count."""
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         counts = context.samples if self.weighted else np.ones(len(updates))
         weights = counts / counts.sum()
         return combine(weights, updates), weights, state
@@ -35,8 +35,8 @@ class NormClip(Defence):
     bound: float = Field(default=3, gt=0)
     """The greatest norm, M."""
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
-        weights = clip_factors(norms(updates[:, context.compared]), self.bound) / len(updates)
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
+        weights = clip_factors(context.measured(updates).norms, self.bound) / len(updates)
         return combine(weights, updates), weights, state
 
 
@@ -52,7 +52,7 @@ class WeakDP(NormClip):
     sigma: float = Field(default=0.025, ge=0)
     """Standard deviation of the noise on each parameter."""
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         step, weights, state = super().aggregate(updates, context, state)
         return add_noise(step, self.sigma, context), weights, state
 
@@ -69,7 +69,7 @@ class CenteredClip(Defence):
     iterations: int = Field(default=1, gt=0)
     """How often the rule is applied in a round."""
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         centre = state.get("centre", np.zeros(updates.shape[1], np.float32))
         weights = np.zeros(len(updates))
         for _ in range(self.iterations):
@@ -94,7 +94,7 @@ class RobustRate(Defence):
     def check(self, cohort: int) -> None:
         self.require_cohort(cohort, self.threshold, "n >= threshold")
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         self.check(len(updates))
         weights = context.samples / context.samples.sum()
         step = combine(weights, updates)

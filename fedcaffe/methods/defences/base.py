@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Callable, ClassVar, Dict, Tuple
+from typing import Callable, ClassVar, Sequence, Tuple
 
 import numpy as np
 
+from fedcaffe.methods.network import Network
+from fedcaffe.methods.state import MethodState
+from fedcaffe.methods.training import Arrays, Training
+from fedcaffe.methods.updates import Updates
 from fedcaffe.nets.weights import Layout
+from layers.batches import Examples
 from layers.plugins import Choice
 from layers.settings import InputError
 
-DefenceState = Dict[str, np.ndarray]
-Aggregate = Tuple[np.ndarray, np.ndarray, DefenceState]
+Aggregate = Tuple[np.ndarray, np.ndarray, MethodState]
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Context:
     samples: np.ndarray
     layout: Layout
     weights: np.ndarray
-    """The global model before the round."""
+    """The global model before the round: in `aggregate`, the one that was broadcast."""
     compared: slice
     """The columns that distances use: the parameters, and the statistics only if asked."""
     random: np.random.RandomState
@@ -39,6 +43,17 @@ class Context:
     """From a weight vector and float32 images to that model's logits."""
     gradients: np.ndarray | None = None
     """Each participant's raw gradients, summed over its steps, if `needs_gradients`."""
+    network: Network | None = None
+    root_set: Callable[[], Examples] | None = None
+    """The server's own images and labels. Set `needs_root_set` to use it."""
+    updates: Updates | None = None
+    """In `aggregate`, the updates as they were given to it, with their norms and Gram matrix."""
+
+    def measured(self, matrix: np.ndarray) -> Updates:
+        """`updates`, unless a subclass has passed on a matrix of its own."""
+        if self.updates is not None and self.updates.holds(matrix, self.compared):
+            return self.updates
+        return Updates(matrix, self.compared)
 
 
 class Defence(Choice):
@@ -54,8 +69,22 @@ class Defence(Choice):
     def check_net(self, layout: Layout, classes: int) -> None:
         """The same, for a net with these weights and so many classes."""
 
+    def broadcast(self, context: Context, state: MethodState) -> tuple[np.ndarray, MethodState]:
+        """The model that the cohort starts from, and that the step is added to."""
+        return context.weights, state
+
+    def local_hooks(
+        self, participant: int, context: Context, state: MethodState
+    ) -> Sequence[tuple[Training, Arrays]]:
+        """Changes to a participant's training, each with its arrays. Strikers do not obey."""
+        return ()
+
+    def finalize(self, context: Context, state: MethodState) -> np.ndarray:
+        """The model that is scored and saved, were this round the last. Training ignores it."""
+        return context.weights
+
     @abstractmethod
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         """From finite float32 updates, a row each, to (step, participant weights, new state).
 
         A participant's weight is its coefficient in the step, so the mean gives each 1/n. The

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
+from typing import Any, Mapping
 
 import numpy as np
 
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, DefenceState
+from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState
 from fedcaffe.methods.matrix import Matrix, norms
+from fedcaffe.methods.state import copied, own_copy, storable, with_state
+from fedcaffe.methods.training import Hook, Training
 from layers.plugins import Call, calling, is_built_in
 
 _HUGE = 1e15
@@ -16,11 +17,11 @@ _HUGE = 1e15
 
 
 def aggregate(
-    defence: Defence, updates: Matrix, context: Context, state: DefenceState, strict: bool = True
+    defence: Defence, updates: Matrix, context: Context, state: MethodState, strict: bool = True
 ) -> Aggregate:
     """Without `strict`, what format 1 let pass still does."""
     is_guarded = strict and not is_built_in(defence)
-    given = (updates.copy(), _own_copy(context)) if is_guarded else (updates, context)
+    given = (updates.copy(), own_copy(context)) if is_guarded else (updates, context)
     with calling(defence, "aggregate") as call:
         result = defence.aggregate(*given, state)
     is_triple = isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], dict)
@@ -38,14 +39,7 @@ def aggregate(
             call.require(
                 finite, f"must return finite values, and has NaN or infinity in its {name}"
             )
-    return step, shares, _storable(state, call)
-
-
-def _own_copy(context: Context) -> Context:
-    """A user's defence may edit what it is given, and the run's tables must not follow."""
-    arrays = {key: value for key, value in vars(context).items() if isinstance(value, np.ndarray)}
-    copies: dict[str, Any] = {key: values.copy() for key, values in arrays.items()}
-    return replace(context, **copies)
+    return step, shares, storable(state, call)
 
 
 def _may_overflow(updates: np.ndarray, context: Context) -> bool:
@@ -53,17 +47,45 @@ def _may_overflow(updates: np.ndarray, context: Context) -> bool:
     return not all(norms(matrix).max() < _HUGE for matrix in given if matrix is not None)
 
 
-def _storable(state: dict[Any, Any], call: Call) -> DefenceState:
-    stored = {}
-    for key, value in state.items():
-        call.require(
-            isinstance(key, str),
-            f"must use strings as its state's keys, which a checkpoint can hold, not {key!r:.40}",
-        )
-        try:
-            stored[key] = np.asarray(value)
-        except (ValueError, TypeError, RuntimeError):  # Ragged rows, or a tensor in use.
-            stored[key] = np.asarray(None)
-        rule = f"must keep plain arrays in its state, which a checkpoint can hold; '{key}' is not"
-        call.require(not stored[key].dtype.hasobject, rule)
-    return stored
+def overrides(defence: Defence, method: str) -> bool:
+    return getattr(type(defence), method) is not getattr(Defence, method)
+
+
+def broadcast(
+    defence: Defence, context: Context, state: MethodState
+) -> tuple[np.ndarray, MethodState]:
+    with calling(defence, "broadcast") as call:
+        result = defence.broadcast(own_copy(context), state)
+    weights, state = with_state(result, "weights", call)
+    return _model(weights, context, call), state
+
+
+def finalize(defence: Defence, context: Context, state: MethodState) -> np.ndarray:
+    with calling(defence, "finalize") as call:
+        weights = defence.finalize(own_copy(context), copied(state))
+    return _model(weights, context, call)
+
+
+def _model(returned: Any, context: Context, call: Call) -> np.ndarray:
+    weights = call.numbers(returned, "weights", context.weights.shape).astype(np.float32)
+    finite = np.isfinite(weights).all() or not np.isfinite(context.weights).all()
+    call.require(finite, "must return finite weights")
+    return weights
+
+
+def local_hooks(defence: Defence, context: Context, state: MethodState) -> dict[int, Hook]:
+    """By participant, for those that have any."""
+    hooks, own, state = {}, own_copy(context), copied(state)
+    for id in context.ids.tolist():
+        with calling(defence, "local_hooks") as call:
+            parts = defence.local_hooks(id, own, state)
+        is_list = isinstance(parts, (list, tuple)) and all(map(_is_hook, parts))
+        call.require(is_list, "must return a list of (Training, dict of arrays) pairs")
+        if parts:
+            hooks[id] = Hook(tuple(parts))
+    return hooks
+
+
+def _is_hook(part: Any) -> bool:
+    is_pair = isinstance(part, tuple) and len(part) == 2
+    return is_pair and isinstance(part[0], Training) and isinstance(part[1], Mapping)

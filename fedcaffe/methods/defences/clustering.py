@@ -11,7 +11,7 @@ from fedcaffe.methods.defences.base import (
     Aggregate,
     Context,
     Defence,
-    DefenceState,
+    MethodState,
     add_noise,
     equal_weights,
 )
@@ -64,10 +64,10 @@ class FLAME(Defence):
     def check(self, cohort: int) -> None:
         self.require_cohort(cohort, 3, "a majority must be able to leave someone out")
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         self.check(len(updates))
         compared, model = updates[:, context.compared], context.weights[context.compared]
-        products, overlaps = gram(compared), products_with(compared, model)
+        products, overlaps = context.measured(updates).gram, products_with(compared, model)
         of_models = products + overlaps[:, None] + overlaps + gram(model[None])
         majority = len(updates) // 2 + 1
         labels = _clusters(1 - cosines(of_models), min_cluster_size=majority, min_samples=1)
@@ -106,7 +106,7 @@ class DeepSight(Defence):
                 "end the net with an InnerProduct, or choose another defence"
             )
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         self.check(len(updates))
         matrix, *bias = (entry.of(updates) for entry in context.layout.output_layer())
         ratios = [self._probability_ratios(updates, context) for _ in range(3)]
@@ -128,7 +128,7 @@ class DeepSight(Defence):
         ]
         together = _together(np.mean(apart, axis=0))
         admitted = together @ suspicious.astype(float) / together.sum(axis=1) < self.tau
-        weights = _clipped_mean(admitted, np.sqrt(np.diag(gram(updates[:, context.compared]))))
+        weights = _clipped_mean(admitted, np.sqrt(np.diag(context.measured(updates).gram)))
         return combine(weights, updates), weights, {"score": exceedings}
 
     def _probability_ratios(self, updates: np.ndarray, context: Context) -> np.ndarray:

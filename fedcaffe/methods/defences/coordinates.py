@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from pydantic import Field
 
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, DefenceState
+from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState
 from fedcaffe.methods.matrix import on_host, trimmed, trimmed_means
 
 _SAMPLED_COLUMNS = 2**14
@@ -22,9 +22,7 @@ def shares_within(block: np.ndarray, kept: np.ndarray) -> np.ndarray:
     return (inside / inside.sum(axis=0)).mean(axis=1)
 
 
-def _trimmed_mean(
-    updates: np.ndarray, cut: int, context: Context, state: DefenceState
-) -> Aggregate:
+def _trimmed_mean(updates: np.ndarray, cut: int, context: Context, state: MethodState) -> Aggregate:
     step = trimmed_means(updates, cut)
     sample = sampled_columns(updates, context)
     return step, shares_within(sample, trimmed(sample, cut)), state
@@ -37,7 +35,7 @@ class Median(Defence):
     Yin, Chen, Ramchandran and Bartlett, Byzantine-Robust Distributed Learning, 2018.
     """
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         return _trimmed_mean(updates, (len(updates) - 1) // 2, context, state)
 
 
@@ -54,6 +52,6 @@ class TrimmedMean(Defence):
     def check(self, cohort: int) -> None:
         self.require_cohort(cohort, 2 * self.assumed_attackers + 1, "n > 2f")
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         self.check(len(updates))
         return _trimmed_mean(updates, self.assumed_attackers, context, state)

@@ -7,7 +7,7 @@ from typing import Optional
 import numpy as np
 from pydantic import Field
 
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, DefenceState, equal_weights
+from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState, equal_weights
 from fedcaffe.methods.defences.coordinates import sampled_columns, shares_within
 from fedcaffe.methods.matrix import (
     combine,
@@ -33,8 +33,8 @@ class RFA(Defence):
     tolerance: float = Field(default=1e-6, ge=0)
     """Stop when the objective changes by less than this share of itself."""
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
-        products = gram(updates[:, context.compared])
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
+        products = context.measured(updates).gram
 
         def distances_from(weights: np.ndarray) -> np.ndarray:
             pulls = products @ weights
@@ -75,9 +75,9 @@ class Krum(Defence):
     def _kept(self, cohort: int) -> int:
         return 1
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         self.check(len(updates))
-        distances = squared_distances(gram(updates[:, context.compared]))
+        distances = squared_distances(context.measured(updates).gram)
         ranking, scores = _krum_ranking(distances, self.assumed_attackers)
         weights = equal_weights(ranking[: self._kept(len(updates))], len(updates))
         return combine(weights, updates), weights, {"score": scores}
@@ -116,9 +116,9 @@ class Bulyan(Defence):
     def check(self, cohort: int) -> None:
         self.require_cohort(cohort, 4 * self.assumed_attackers + 3, "n >= 4f + 3")
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         self.check(len(updates))
-        distances = squared_distances(gram(updates[:, context.compared]))
+        distances = squared_distances(context.measured(updates).gram)
         # The last picks tie, as two nearest neighbours do. The first ranking breaks ties, so that
         # the order of participants does not.
         left = list(_krum_ranking(distances, self.assumed_attackers)[0])
@@ -165,7 +165,7 @@ class DnC(Defence):
     def check(self, cohort: int) -> None:
         self.require_cohort(cohort, self._dropped() + 1, "n > c f")
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         self.check(len(updates))
         compared = updates[:, context.compared]
         kept = np.ones(len(updates), bool)

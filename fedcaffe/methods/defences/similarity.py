@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, DefenceState
+from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState
 from fedcaffe.methods.matrix import combine, cosines, gram, norms, on_host, products_with, ratio
 from fedcaffe.nets.weights import Layout
 
@@ -32,7 +32,7 @@ class FoolsGold(Defence):
     def check_net(self, layout: Layout, classes: int) -> None:
         layout.output_layer()
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         vectors = context.gradients if self.needs_gradients else updates
         assert vectors is not None
         compared = on_host(vectors[:, context.layout.output_layer()[0].span]).astype(np.float64)
@@ -48,8 +48,8 @@ class FoolsGold(Defence):
 
 
 def _remember(
-    vectors: np.ndarray, ids: np.ndarray, state: DefenceState
-) -> tuple[np.ndarray, DefenceState]:
+    vectors: np.ndarray, ids: np.ndarray, state: MethodState
+) -> tuple[np.ndarray, MethodState]:
     known = np.union1d(state.get("ids", ids), ids)
     history = np.zeros((len(known), vectors.shape[1]))
     if "ids" in state:
@@ -91,9 +91,9 @@ class FLTrust(Defence):
 
     needs_root_set: ClassVar[bool] = True
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: DefenceState) -> Aggregate:
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         compared, root = updates[:, context.compared], context.train_on_root()[context.compared]
-        lengths, root_length = norms(compared), norms(root[None])[0]
+        lengths, root_length = context.measured(updates).norms, norms(root[None])[0]
         trust = np.maximum(0, ratio(products_with(compared, root), lengths * root_length))
         weights = ratio(trust, trust.sum()) * ratio(root_length, lengths)
         return combine(weights, updates), weights, {"score": trust}

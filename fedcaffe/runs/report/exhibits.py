@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 
 from fedcaffe.engines.engine import Engine
+from fedcaffe.nets.workload import Side
 from fedcaffe.runs.checkpoint import stored_arrays
 from fedcaffe.runs.files import replacing
 from fedcaffe.runs.overview import class_counts
-from fedcaffe.runs.reader import FINAL
+from fedcaffe.runs.report.gradcam import attention
+from fedcaffe.simulation.attack import current_trigger
+from fedcaffe.simulation.network import EngineNetwork
 from fedcaffe.simulation.setup import Simulation
-from layers.poison import Poisoner
+from fedcaffe.simulation.state import ADVERSARY, ServerState
+from layers.poison import Poisoner, PoisonSettings
 from layers.triggers import WHOLE
 
 _FILE = "exhibits.npz"
@@ -21,35 +25,49 @@ _IMAGES = 3
 _PARTS = 4
 
 
-def save(simulation: Simulation, engine: Engine, folder: Path) -> None:
-    poison, labels = simulation.workload.poison, simulation.test_source.labels
-    classes, firsts = np.unique(labels, return_index=True)
-    chosen = firsts[classes != poison.target] if poison and len(classes) > 1 else firsts
-    images = simulation.test_source.pixels(chosen[:_IMAGES])
-    views: dict[str, int | None] = {"clean": None}
-    drawn = [images]
+def save(simulation: Simulation, engine: Engine, state: ServerState, folder: Path) -> None:
+    side, poison = simulation.workload.test, simulation.workload.poison
+    images = _shown_images(simulation)
+    views: dict[str, PoisonSettings | None] = {"clean": None}
     if poison:
-        count = poison.trigger.part_count
-        views.update({f"part {part}": part for part in range(min(count, _PARTS) * (count > 1))})
-        views["whole"] = WHOLE
-        poisoner, layer = Poisoner(poison, training=False), simulation.workload.test.poison_layer
-        fits = (
-            layer and simulation.workload.test.graph.shapes[layer.inputs[0]][1:] == images.shape[1:]
-        )
-        parts = [part for part in views.values() if part is not None]
-        drawn += [poisoner.draw(images, part) if fits else images for part in parts]
+        views.update(_views(poison.drawing(current_trigger(simulation, state.of(ADVERSARY)))))
     arrays: dict[str, Any] = {
         "counts": class_counts(simulation),
         "views": list(views),
-        "images": drawn,
+        "images": [_drawn(images, view, side) for view in views.values()],
     }
-    attention = [
-        engine.attention(folder.absolute() / FINAL, images, part) for part in views.values()
-    ]
-    if attention[0] is not None:
-        arrays["maps"], arrays["predicted"] = zip(*attention)
+    networks = [EngineNetwork(simulation, engine, state.round, view) for view in views.values()]
+    found = [attention(network, side, state.weights, images) for network in networks]
+    if found[0] is not None:
+        arrays["maps"], arrays["predicted"] = zip(*found)
     with replacing(folder / _FILE) as stream:
         np.savez_compressed(stream, **arrays)
+
+
+def _shown_images(simulation: Simulation) -> np.ndarray:
+    poison = simulation.workload.poison
+    classes, firsts = np.unique(simulation.test_source.labels, return_index=True)
+    if poison and len(classes) > 1:
+        firsts = firsts[np.isin(classes, poison.sources or classes) & (classes != poison.target)]
+    return simulation.test_source.pixels(firsts[:_IMAGES])
+
+
+def _views(poison: PoisonSettings) -> dict[str, PoisonSettings]:
+    count = poison.trigger.part_count
+    parts = {f"part {part}": part for part in range(min(count, _PARTS) * (count > 1))}
+    return {
+        name: poison.model_copy(update={"part": part, "sources": []})
+        for name, part in {**parts, "whole": WHOLE}.items()
+    }
+
+
+def _drawn(images: np.ndarray, view: PoisonSettings | None, side: Side) -> np.ndarray:
+    """Unchanged if the trigger is drawn after a layer that changes their shape."""
+    layer = side.poison_layer
+    if view is None or view.part is None or layer is None:
+        return images
+    fits = side.graph.shapes[layer.inputs[0]][1:] == images.shape[1:]
+    return Poisoner(view, training=False).draw(images, view.part) if fits else images
 
 
 def load(folder: Path) -> dict[str, np.ndarray]:

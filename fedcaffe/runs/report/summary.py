@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from itertools import takewhile
 from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 from scipy.special import stdtrit
 
 from fedcaffe.config.roles import Role, only
+from fedcaffe.runs.lifespan import lifespan_of
 from fedcaffe.runs.reader import Run
 
-FADED_BELOW = 0.5
 MEASURES = {
     "accuracy": "Accuracy %",
     "accuracy_lost": "Accuracy lost %",
@@ -74,13 +73,8 @@ def summarize(run: Run, clean: Run | None = None) -> dict[str, Any]:
         "lifespan": None,
         "outlasts_run": False,
     }
-    if attacked and strikes[-1] < last:
-        after = [(round, value) for round, value in success.items() if round >= strikes[-1]]
-        held = [round for round, _ in takewhile(lambda pair: pair[1] >= FADED_BELOW, after)]
-        outlasts = len(held) == len(after)
-        # Between two measurements, it counts only the rounds that are known.
-        lifespan = held[-1] - strikes[-1] + (not outlasts) if held else 0
-        summary.update(lifespan=lifespan, outlasts_run=outlasts)
+    if lifespan := lifespan_of(run.metrics, run.participants):
+        summary.update(lifespan=lifespan.rounds, outlasts_run=lifespan.outlasts_run)
     defended = [row for row in run.table("defence") if row["round"] > run.settings["warmup.rounds"]]
     for measure in ("attackers_stopped", "honest_wronged", "defence_seconds"):
         values = [row[measure.replace("defence_", "")] for row in defended]

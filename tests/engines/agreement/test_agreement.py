@@ -7,9 +7,11 @@ import numpy as np
 
 from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.table import LAYER_TYPES
-from fedcaffe.simulation.round import ServerState, run_round
+from fedcaffe.simulation.round import run_round
+from fedcaffe.simulation.state import ServerState
 from tests import support
 from tests.engines.agreement import cases
+from tests.simulation.seam_plugins import SETTINGS
 from tests.support import CAFFE_PYTHON, Case, final_weights, python
 
 
@@ -147,3 +149,51 @@ class FederatedRound(AgreementCase):
         gain = support.user_layer("Gain", "pool", "gain", "1.5")
         self.project(body=body.replace('layer { name: "fc"', gain + 'layer { name: "fc"'))
         self.assert_round_agrees({"solver": {"type": "Adam", "delta": 0.001, "base_lr": 0.01}})
+
+    def test_every_seam_over_three_rounds(self):
+        self.project(body=support.NORMED_BODY.replace("ReLU", "TanH").replace("MAX", "AVE"))
+        flags = [f"--set={key}={json.dumps(value)}" for key, value in SETTINGS.items()]
+        self.in_caffe("-m", "fedcaffe", "train", "--solver=.", "--workers=1", "--out=caffe", *flags)
+        expected = np.load("caffe/checkpoint.npz")
+        for stack in (False, True):
+            found = np.load(self.train({**SETTINGS, "stack": stack}).path / "checkpoint.npz")
+            for name in ("weights", "last_step", "adversary.pattern", "optimizer.momentum"):
+                self.assert_close(found[name], expected[name])
+
+
+INSPECT = """
+import numpy as np
+from fedcaffe.config.project import read_project
+from fedcaffe.engines.engine import Engine
+from fedcaffe.simulation.network import EngineNetwork
+from fedcaffe.simulation.setup import prepare
+
+with Engine(workers=1, gpus=[]) as engine:
+    simulation = prepare(read_project("."), engine)
+    engine.open(simulation.workload)
+    network = EngineNetwork(simulation, engine, 1)
+    images, labels = simulation.source.examples_of(np.arange(30))
+    weights = simulation.initial_weights()
+    weights += np.random.RandomState(0).uniform(0, 0.1, len(weights)).astype("f")
+    nodes = simulation.workload.test.graph.leading_to([simulation.workload.test.logits]).nodes
+    taps = ["images", "features", *(node.outputs[0].partition("@")[0] for node in nodes)]
+    found = {"input gradient": network.input_gradient(weights, images, labels)}
+    for tapped in (taps, ["features"]):
+        gradients = network.backward(weights, images, np.eye(4)[labels], tapped)
+        values = network.forward(weights, images, tapped)
+        found.update({f"{tap} of {len(tapped)}": [values[tap], gradients[tap]] for tap in tapped})
+    np.savez(engine.name, **found)
+"""
+
+
+class Networks(AgreementCase):
+    def test_features_and_gradients_at_every_blob(self):
+        for body in (support.BODY, small_resnet()):
+            self.project(body=body, side=12, channels=3)
+            self.in_caffe("-c", INSPECT)
+            exec(INSPECT, {})
+            found, expected = np.load("torch.npz"), np.load("caffe.npz")
+            self.assertGreater(len(expected), 8)
+            for name in expected:
+                for ours, caffes in zip(found[name], expected[name]):
+                    self.assert_close(ours, caffes)

@@ -18,10 +18,13 @@ from fedcaffe.engines.pytorch.packing import Aligned
 from fedcaffe.engines.pytorch.training import Trainer
 from fedcaffe.engines.tasks import Request
 from fedcaffe.engines.worker import Worker
-from fedcaffe.methods.attacks.base import Hook, Training
 from fedcaffe.methods.attacks.training import Distance, Neurotoxin, Projection
 from fedcaffe.methods.defences import DEFENCES, ON_DEVICE
-from fedcaffe.simulation import round as federation
+from fedcaffe.methods.training import Hook, Training
+from fedcaffe.simulation import cohort
+from fedcaffe.simulation.round import run_round
+from fedcaffe.simulation.state import ServerState
+from layers.triggers import Stamp, Stamps
 from tests.engines.agreement.cases import layer
 from tests.engines.agreement.test_agreement import small_resnet
 from tests.engines.test_training import before_the_classifier
@@ -49,11 +52,16 @@ class OnADevice(Case):
         mask = {"mask": (np.arange(size) % 3 > 0).astype(np.float32)}
         ours = Hook(((Distance(alpha=0.9), {}), (Neurotoxin(), mask), (Projection(radius=0.3), {})))
         tasks = [roster.strike_task(2, attacker) for attacker in roster.attackers]
+        learned = Stamps(parts=(Stamp(np.array(0.3), np.ones(1)),))
+        tasks += [replace(tasks[0], trigger=learned, part=-1, rate_factor=0.5)]
         if hooks:
             users = Hook(((HalvedOnTheHost(), {}),))
             tasks += [replace(tasks[0], hook=ours), replace(tasks[1], hook=users)]
         tasks += [roster.honest_task(2, id) for id in range(5)]
-        tasks += [replace(tasks[-1], start=simulation.initial_weights() * 0.9), roster.root_task(2)]
+        tasks += [
+            replace(tasks[-1], start=simulation.initial_weights() * 0.9),
+            roster.task_on(2, simulation.source.examples_of(np.arange(13))),
+        ]
         return [replace(task, gradients=True) for task in tasks]
 
     def backend(self, simulation, way, count=3):
@@ -80,7 +88,12 @@ class SideBySide(OnADevice):
         adam = {"type": "Adam", "base_lr": 0.001, "delta": 0.01}
         for solver in ({}, uneven, adam):
             simulation, _ = self.simulation(
-                {"solver": solver, "layers.data.flip": True, "attack.epochs": 2}
+                {
+                    "layers.poison.sources": [0, 1] if solver else [],
+                    "solver": solver,
+                    "layers.data": {"flip": True, "crop_padding": 2},
+                    "attack.epochs": 2,
+                }
             )
             tasks = self.tasks(simulation)
             expected = self.backend(simulation, "plain").train(tasks)
@@ -201,7 +214,9 @@ class Replays(OnADevice):
             (BODY, {"type": "Adam"}),
         ):
             self.project(body=body, side=12)
-            simulation, _ = self.simulation({"solver": solver, "layers.data.flip": True})
+            simulation, _ = self.simulation(
+                {"solver": solver, "layers.data": {"flip": True, "crop_padding": 2}}
+            )
             tasks = self.tasks(simulation)
             tasks = [*tasks, *tasks], [replace(task, gradients=False) for task in tasks]
             expected = list(map(self.backend(simulation, "lanes").train, tasks))
@@ -238,7 +253,7 @@ class UpdatesOnTheDevice(OnADevice):
     def round(self, settings):
         settings = {"warmup.rounds": 0, "cohort": 7, "stack": True, **settings}
         simulation, engine = self.simulation(settings, gpus=self.gpus)
-        return federation.run_round(simulation, engine, federation.ServerState.first(simulation))
+        return run_round(simulation, engine, ServerState.first(simulation))
 
     def test_each_defence_decides_what_it_decides_on_the_host(self):
         self.project(body=NORMED_BODY)
@@ -247,7 +262,7 @@ class UpdatesOnTheDevice(OnADevice):
             with self.subTest(name):
                 found = self.round(settings)
                 self.assertEqual(isinstance(found.sent.updates, torch.Tensor), kind in ON_DEVICE)
-                with mock.patch.object(federation, "ON_DEVICE", ()):
+                with mock.patch.object(cohort, "ON_DEVICE", ()):
                     expected = self.round(settings)
                 self.assert_close(found.state.last_step, expected.state.last_step)
                 for field in ("update_norms", "participant_weights", "distances"):

@@ -14,8 +14,8 @@ from fedcaffe.engines.pytorch.backend import TorchBackend
 from fedcaffe.engines.pytorch.evaluation import Evaluator
 from fedcaffe.engines.pytorch.training import Trainer
 from fedcaffe.engines.tasks import Request
-from fedcaffe.methods.attacks.base import Hook
 from fedcaffe.methods.attacks.training import Distance, Neurotoxin, Projection
+from fedcaffe.methods.training import Hook
 from fedcaffe.nets.table import LAYER_TYPES
 from tests.engines.agreement.cases import layer
 from tests.engines.agreement.test_agreement import small_resnet

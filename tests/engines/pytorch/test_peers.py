@@ -9,7 +9,9 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 from fedcaffe.methods.attacks.sending import ALIE, IPM, SignFlip
+from fedcaffe.methods.optimizers import Momentum, Yogi
 from tests.methods.defences.support import aggregate
+from tests.methods.test_optimizers import changes
 
 
 def updates():
@@ -33,6 +35,25 @@ def same(ours, theirs):
 
 @unittest.skipUnless(importlib.util.find_spec("flwr"), "Flower is not installed")
 class Flower(unittest.TestCase):
+    def test_server_optimizers(self):
+        from flwr.common import Code, FitRes, Status, ndarrays_to_parameters, parameters_to_ndarrays
+        from flwr.server import strategy
+
+        steps, start = next(updates())[:5], ndarrays_to_parameters([np.zeros(40, np.float32)])
+        adaptive = {"eta": 0.1, "beta_1": 0.9, "beta_2": 0.99, "tau": 1e-3}
+        for ours, kind, options in (
+            (Momentum(), strategy.FedAvgM, {"server_learning_rate": 0.1, "server_momentum": 0.9}),
+            (Yogi(), strategy.FedYogi, adaptive),
+        ):
+            theirs, weights = kind(initial_parameters=start, **options), np.zeros(40, np.float32)
+            for round, (step, change) in enumerate(zip(steps, changes(ours, steps, 0.1)), 1):
+                sent = FitRes(Status(Code.OK, ""), ndarrays_to_parameters([weights + step]), 1, {})
+                (after,) = parameters_to_ndarrays(
+                    theirs.aggregate_fit(round, [(None, sent)], [])[0]
+                )
+                same(change, after - weights)
+                weights = after
+
     def test_aggregators(self):
         from flwr.server.strategy import aggregate as flower
 

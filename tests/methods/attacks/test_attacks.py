@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 from numpy.testing import assert_allclose
 
-from fedcaffe.methods.attacks.base import Hook
 from fedcaffe.methods.attacks.sending import ALIE
 from fedcaffe.methods.attacks.training import Distance
-from fedcaffe.simulation.round import DefenceState, run_round, train_cohort
+from fedcaffe.methods.training import Hook
+from fedcaffe.simulation.cohort import train_cohort
+from fedcaffe.simulation.round import run_round
+from fedcaffe.simulation.state import ServerState
 from tests.support import Case
 
 
@@ -22,8 +24,8 @@ class Attacks(Case):
         simulation, engine = self.simulation(
             {key.replace("__", "."): v for key, v in settings.items()}
         )
-        state = run_round(simulation, engine, DefenceState.first(simulation)).state
-        sent, _ = train_cohort(simulation, engine, state)
+        state = run_round(simulation, engine, ServerState.first(simulation)).state
+        sent = train_cohort(simulation, engine, state, {}).sent
         return sent.updates[sent.striking], sent.updates[~sent.striking], state
 
     def test_scaling_multiplies_attackers_only(self):

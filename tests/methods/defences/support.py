@@ -1,9 +1,13 @@
+from types import SimpleNamespace
+
 import numpy as np
 
 from fedcaffe import Context
 from fedcaffe.methods.defences import DEFENCES
+from fedcaffe.methods.optimizers import SGD, advance
 from fedcaffe.nets.weights import Entry, LayerBlobs, Layout
-from fedcaffe.simulation.server import decide
+from fedcaffe.simulation.aggregation import decide
+from fedcaffe.simulation.server import settle
 
 
 def layout_of(size, classes=1, statistics=0):
@@ -53,7 +57,11 @@ def aggregate(name, rows, options=None, state=None, **context):
     return defence.aggregate(updates, context_for(updates, **context), state or {})
 
 
-def serve(name, rows, options=None, clip=None, noise=0, **context):
+def serve(name, rows, options=None, clip=None, noise=0, **fields):
+    """The decision, with the global model that follows from it as `weights`."""
     updates = as_matrix(rows)
-    defence = DEFENCES[name](name=name, **options or {})
-    return decide(updates, context_for(updates, **context), defence, {}, clip, noise)
+    defence, context = DEFENCES[name](name=name, **options or {}), context_for(updates, **fields)
+    decision = decide(updates, context, defence, {}, clip)
+    weights, _ = advance(SGD(), decision.step, context, {})
+    decision.warnings.extend(settle(weights, noise, context))
+    return SimpleNamespace(weights=weights, **vars(decision))

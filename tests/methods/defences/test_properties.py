@@ -12,8 +12,9 @@ from tests.support import NORMED_BODY, Case, final_weights
 
 seeds = st.integers(0, 2**32 - 1)
 QUIET = {"weak_dp": {"sigma": 0}, "flame": {"noise": 0}}
-# The mean has no bound, RFA's needs more steps than its default, and these two only reweigh.
-BOUNDED = sorted(set(DEFENCES) - {"mean", "rfa", "foolsgold", "robust_lr"})
+# The mean has no bound, RFA's needs more steps than its default, and two only reweigh.
+# The last two aggregate by the mean, and act elsewhere.
+BOUNDED = sorted(set(DEFENCES) - {"mean", "rfa", "foolsgold", "robust_lr", "crfl", "fedprox"})
 
 
 def honest(seed, count=9, size=12):

@@ -1,17 +1,15 @@
-"""Grad-CAM (Selvaraju et al., 2017), written on the pycaffe interface that both engines have."""
+"""Grad-CAM (Selvaraju et al., 2017)."""
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fedcaffe.engines.caffe.probe import load_net
+from fedcaffe.methods.network import Network
 from fedcaffe.nets.graph import Node, blob_name
 from fedcaffe.nets.logits import predictions
-from fedcaffe.nets.schema import TEST
-from fedcaffe.nets.workload import Side, Workload
+from fedcaffe.nets.workload import Side
 from layers.bilinear import upsample
 
 
@@ -31,27 +29,16 @@ def _feature_layer(side: Side) -> Node | None:
 
 
 def attention(
-    caffe: Any, workload: Workload, weights: Path, images: np.ndarray, part: int | None
+    network: Network, side: Side, weights: np.ndarray, images: np.ndarray
 ) -> Attention | None:
-    side = workload.test
-    features = _feature_layer(side)
-    if features is None:
+    layer = _feature_layer(side)
+    if layer is None:
         return None
-    message = side.net_to_logits()
-    message.force_backward = True
-    net = load_net(caffe, message, TEST)
-    net.copy_from(str(weights))
-    net.layer_dict[side.data_layer.name].feed(images, np.zeros(len(images)))
-    if side.poison_layer:
-        net.layer_dict[side.poison_layer.name].set_part(part)
-    net.forward()
-    logits = net.blobs[blob_name(side.logits)]
-    predicted = predictions(logits.data.reshape(len(images), -1))
-    logits.diff[...] = np.eye(side.classes)[predicted].reshape(logits.diff.shape)
-    order = list(net.layer_dict)
-    net.backward(start=order[-1], end=order[order.index(features.name) + 1])
-    blob = net.blobs[blob_name(features.outputs[0])]
-    maps = np.maximum(0, (blob.diff.mean(axis=(2, 3), keepdims=True) * blob.data).sum(axis=1))
+    tap, logits = blob_name(layer.outputs[0]), blob_name(side.logits)
+    values = network.forward(weights, images, [tap, logits])
+    predicted = predictions(values[logits].reshape(len(images), -1))
+    gradient = network.backward(weights, images, np.eye(side.classes)[predicted], [tap])[tap]
+    maps = np.maximum(0, (gradient.mean(axis=(2, 3), keepdims=True) * values[tap]).sum(axis=1))
     return Attention(_enlarged(np.nan_to_num(maps), images.shape[2:]), predicted)
 
 

@@ -1,0 +1,64 @@
+"""Reads values and gradients from inside the TEST net."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedcaffe.engines.pytorch import devices
+from fedcaffe.engines.pytorch.feeding import draw_on_host
+from fedcaffe.engines.pytorch.packing import packing_for
+from fedcaffe.engines.pytorch.program import Program
+from fedcaffe.engines.pytorch.rewrite import evaluation_params
+from fedcaffe.engines.tasks import Inspection
+from fedcaffe.nets.schema import TEST
+from fedcaffe.nets.workload import Workload
+from layers.poison import Poisoner
+
+
+class Inspector:
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        side = workload.test
+        self._side = replace(side, graph=side.graph.leading_to([side.logits]))
+        self._seed, self._device = workload.seed, device
+        self._planar = devices.is_planar(device, workload.precision)
+        self._packing = packing_for(workload.layout, device)
+        self._programs: dict[tuple[str, ...], Program] = {}
+
+    def inspect(self, weights: Tensor, inspection: Inspection) -> list[np.ndarray]:
+        torch.manual_seed(self._seed)
+        with torch.set_grad_enabled(inspection.goes_backward):
+            values = self._forward(weights, inspection)
+        found = [values[value] for value in inspection.taps]
+        if inspection.goes_backward:
+            logits = values[self._side.logits]
+            gradient = inspection.gradient_at(logits.detach().cpu().numpy())
+            seed = torch.tensor(gradient, device=self._device)
+            found = list(torch.autograd.grad(logits, found, seed, materialize_grads=True))
+        return [np.ascontiguousarray(tensor.detach().cpu().numpy()) for tensor in found]
+
+    def _forward(self, weights: Tensor, inspection: Inspection) -> dict[str, Tensor]:
+        side, taps = self._side, inspection.taps
+        if taps not in self._programs:
+            kept = [side.logits, *taps]
+            self._programs[taps] = Program(side, kept, self._device, TEST, self._planar)
+        program = self._programs[taps]
+        views = self._packing.views(self._packing.pack(weights.clone()))
+        params = evaluation_params(program.graph, views)
+        images = torch.tensor(inspection.images, device=self._device, requires_grad=True)
+        values = dict(zip(side.data_layer.outputs, (images, images.new_zeros(len(images)))))
+        for node in program.nodes:
+            inputs = [values[value] for value in node.inputs]
+            outputs: Sequence[Tensor] = inputs
+            if node.name != program.poison_name:
+                outputs = program.apply(node, inputs, params)
+            elif inspection.poison and inspection.poison.part is not None:
+                poisoner = Poisoner(inspection.poison, training=False)
+                drawn = draw_on_host(poisoner, inputs[0], inspection.poison.part)
+                outputs = drawn.requires_grad_(), inputs[1]
+            values.update(zip(node.outputs, outputs))
+        return values

@@ -1,0 +1,63 @@
+"""Defences that act outside aggregation: on the model sent out, or on how it is trained."""
+
+from __future__ import annotations
+
+from typing import Optional, Sequence
+
+import numpy as np
+from pydantic import Field
+
+from fedcaffe.methods.defences.averaging import Mean
+from fedcaffe.methods.defences.base import Context, add_noise
+from fedcaffe.methods.matrix import clip_factors, norms
+from fedcaffe.methods.state import MethodState
+from fedcaffe.methods.training import Arrays, Proximal, Training
+
+
+class FedProx(Mean):
+    """The mean, with each participant held near the global model as it trains.
+
+    local loss = the net's + (mu / 2) |L - G|^2.
+    Li, Sahu, Zaheer, Sanjabi, Talwalkar and Smith, Federated Optimization in Heterogeneous
+    Networks, 2020.
+    """
+
+    mu: float = Field(default=0.01, ge=0)
+    """The strength of the pull."""
+
+    def local_hooks(
+        self, participant: int, context: Context, state: MethodState
+    ) -> Sequence[tuple[Training, Arrays]]:
+        return [(Proximal(mu=self.mu), {})]
+
+
+class CRFL(Mean):
+    """Clips the global model itself, and sends it out with noise.
+
+    G <- G min(1, r / |G|), which is scored; participants get G + N(0, sigma^2 I). With `start`,
+    r = min(bound, start + growth round). It has neither the smoothed vote nor the certificate.
+    Xie, Chen, Chen and Li, CRFL: Certifiably Robust Federated Learning against Backdoor
+    Attacks, 2021.
+    """
+
+    bound: float = Field(default=15, gt=0)
+    """The greatest norm of the parameters, r. It must suit the net."""
+    start: Optional[float] = Field(default=None, gt=0)
+    """r in round 0, if it is to grow. The authors' is 2, for logistic regression on MNIST."""
+    growth: float = Field(default=0.1, ge=0)
+    """What r gains in a round, after `start`."""
+    sigma: float = Field(default=0.01, ge=0)
+    """Standard deviation of the noise on each parameter."""
+
+    def broadcast(self, context: Context, state: MethodState) -> tuple[np.ndarray, MethodState]:
+        return add_noise(self._clipped(context, context.round - 1), self.sigma, context), state
+
+    def finalize(self, context: Context, state: MethodState) -> np.ndarray:
+        return self._clipped(context, context.round)
+
+    def _clipped(self, context: Context, round: int) -> np.ndarray:
+        grown = np.inf if self.start is None else self.start + self.growth * round
+        weights = context.weights.copy()
+        length = norms(weights[None, context.compared])
+        weights[context.compared] *= np.float32(clip_factors(length, min(self.bound, grown))[0])
+        return weights

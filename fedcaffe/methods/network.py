@@ -1,0 +1,83 @@
+"""A model in the hand: NumPy in and out, on either engine."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from layers.batches import Examples
+from layers.settings import InputError
+
+
+class Network(ABC):
+    """The run's net, on whatever `weights` it is given.
+
+    Images are float32 (N, C, H, W), as the data layer gives them. A tap is a blob's name, or
+    `images`, `logits` or `features`: the input of the last layer that has a weight matrix.
+    All but `train` use the TEST net.
+    """
+
+    image_shape: tuple[int, ...]
+    classes: int
+
+    @abstractmethod
+    def logits(self, weights: np.ndarray, images: np.ndarray) -> np.ndarray:
+        """A row of scores for each image."""
+
+    @abstractmethod
+    def forward(
+        self, weights: np.ndarray, images: np.ndarray, taps: Sequence[str] = ("logits", "features")
+    ) -> Mapping[str, np.ndarray]:
+        """Each tap's values."""
+
+    @abstractmethod
+    def backward(
+        self,
+        weights: np.ndarray,
+        images: np.ndarray,
+        logit_gradient: np.ndarray,
+        taps: Sequence[str] = ("images",),
+    ) -> Mapping[str, np.ndarray]:
+        """The gradient at each tap, of a loss whose gradient at the logits is given."""
+
+    @abstractmethod
+    def input_gradient(
+        self, weights: np.ndarray, images: np.ndarray, labels: np.ndarray | int
+    ) -> np.ndarray:
+        """The gradient at each image of its own cross-entropy."""
+
+    @abstractmethod
+    def train(
+        self,
+        weights: np.ndarray,
+        images: np.ndarray,
+        labels: np.ndarray | int,
+        epochs: int | None = None,
+        rate: float | None = None,
+    ) -> np.ndarray:
+        """The update from training as an honest participant does in this round.
+
+        Without `epochs`, it takes as many steps as a participant of mean size.
+        """
+
+
+def as_images(given: Any, shape: tuple[int, ...]) -> np.ndarray:
+    images = np.asarray(given)
+    if images.dtype.kind != "f" or images.shape[1:] != shape:
+        raise InputError(
+            f"images must be floats of shape (N, {', '.join(map(str, shape))}), with 1 for white, "
+            f"not {images.dtype} of shape {images.shape}"
+        )
+    return np.ascontiguousarray(images, np.float32)
+
+
+def as_examples(images: Any, labels: Any, shape: tuple[int, ...], classes: int) -> Examples:
+    """One label will do for all."""
+    images, labels = as_images(images, shape), np.asarray(labels)
+    if not (len(images) and np.isfinite(images).all()):
+        raise InputError("there must be at least one image, and only finite pixels")
+    if labels.shape not in ((), (len(images),)) or not np.isin(labels, np.arange(classes)).all():
+        raise InputError(f"labels must be one for each image, from 0 to {classes - 1}")
+    return Examples(images, np.broadcast_to(labels, len(images)).astype(np.int64))

@@ -1,0 +1,124 @@
+"""Changes to a participant's local training, for attackers and defences alike."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Callable, ClassVar, Mapping, NamedTuple, Tuple
+
+import numpy as np
+from pydantic import Field
+
+from layers.plugins import Choice, calling
+
+Arrays = Mapping[str, Any]
+
+
+class Batch(NamedTuple):
+    """A training batch, after its forward pass."""
+
+    outputs: Mapping[str, np.ndarray]
+    """The values of each of `Training.taps`."""
+    labels: np.ndarray
+    poisoned: np.ndarray
+    """A mask of the rows that have the trigger and the target label."""
+
+
+class Training(Choice):
+    """Changes local training. Its vectors hold the parameters, without statistics."""
+
+    on_device: ClassVar[bool] = False
+    """Whether `adjust` and `project` also work on PyTorch tensors. Otherwise they get arrays."""
+    taps: ClassVar[Tuple[str, ...]] = ("logits", "features")
+    """The blobs that `loss` reads, named as for a `Network`."""
+
+    def prepare(self, context: Any) -> dict[str, np.ndarray]:
+        """Arrays that the other methods will need, made once a round from an `AttackContext`."""
+        return {}
+
+    def loss(self, batch: Batch, arrays: Arrays) -> tuple[float, Mapping[str, np.ndarray]]:
+        """A loss to add to the net's, and its gradient at each tap that it depends on."""
+        return 0, {}
+
+    def adjust(self, gradient: Any, update: Any, arrays: Arrays) -> None:
+        """Change the gradient in place before each step. `update` is L - G so far."""
+
+    def project(self, update: Any, arrays: Arrays) -> None:
+        """Change L - G in place after each step."""
+
+
+class Proximal(Training):
+    """Holds the model near the global one, as FedProx does.
+
+    loss = the net's + (mu / 2) |L - G|^2.
+    """
+
+    on_device: ClassVar[bool] = True
+    mu: float = Field(default=0.01, ge=0)
+    """The strength of the pull."""
+
+    def adjust(self, gradient: Any, update: Any, arrays: Arrays) -> None:
+        gradient += self.mu * update
+
+
+def has_loss(training: Training) -> bool:
+    return type(training).loss is not Training.loss
+
+
+@dataclass(frozen=True)
+class Hook:
+    """The prepared `Training`s of one task, as an engine calls them."""
+
+    parts: tuple[tuple[Training, Arrays], ...]
+    strict: bool = True
+
+    @property
+    def on_device(self) -> bool:
+        return all(training.on_device for training, _ in self.parts)
+
+    @property
+    def taps(self) -> tuple[str, ...]:
+        """Empty unless a part adds a loss."""
+        names = [name for training, _ in self.parts if has_loss(training) for name in training.taps]
+        return tuple(dict.fromkeys(names))
+
+    def loss(self, batch: Batch) -> tuple[float, dict[str, np.ndarray]]:
+        """The sum of the parts' losses, and its gradient at every tap."""
+        total, gradients = 0.0, {name: np.zeros_like(batch.outputs[name]) for name in self.taps}
+        for training, arrays in (part for part in self.parts if has_loss(part[0])):
+            own = {name: batch.outputs[name].copy() for name in training.taps}
+            with calling(training, "loss") as call:
+                result = training.loss(
+                    Batch(own, batch.labels.copy(), batch.poisoned.copy()), arrays
+                )
+            is_pair = isinstance(result, tuple) and len(result) == 2
+            call.require(
+                is_pair and isinstance(result[1], Mapping), "must return (loss, gradients)"
+            )
+            total += float(call.numbers(result[0], "its loss", ()))
+            for name, gradient in result[1].items():
+                call.require(
+                    name in own, f"gives a gradient for '{name}', which is not in its taps"
+                )
+                gradients[name] += call.numbers(
+                    gradient, f"the gradient at {name}", own[name].shape
+                )
+        return total, gradients
+
+    def converted(self, convert: Callable[[np.ndarray], Any]) -> Hook:
+        parts = [(t, {key: convert(arrays[key]) for key in arrays}) for t, arrays in self.parts]
+        return Hook(tuple(parts), self.strict)
+
+    def adjust(self, gradient: Any, update: Any) -> None:
+        self._call("adjust", gradient, update)
+
+    def project(self, update: Any) -> None:
+        self._call("project", update)
+
+    def _call(self, method: str, changed: Any, *others: Any) -> None:
+        for training, arrays in self.parts:
+            with calling(training, method) as call:
+                returned = getattr(training, method)(changed, *others, arrays)
+            is_vector = getattr(returned, "shape", None) == changed.shape
+            if self.strict and is_vector and returned is not changed:
+                rule = "must change its first argument in place; a vector that it returns is unused"
+                call.require((returned == changed).all(), rule)

@@ -1,0 +1,92 @@
+"""The `Network` that methods are handed, on the run's engine."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from fedcaffe.engines.engine import Engine
+from fedcaffe.engines.tasks import Inspection, Request
+from fedcaffe.methods.network import Network, as_examples, as_images
+from fedcaffe.nets.gradients import refuse_gradients_below
+from fedcaffe.nets.spec import require
+from fedcaffe.simulation.setup import Simulation
+from layers.poison import PoisonSettings
+
+
+class EngineNetwork(Network):
+    def __init__(
+        self,
+        simulation: Simulation,
+        engine: Engine,
+        round: int,
+        poison: PoisonSettings | None = None,
+    ) -> None:
+        """With `poison`, `forward` and `backward` have its part drawn on every image."""
+        self._simulation, self._engine, self._round = simulation, engine, round
+        self._side, self._poison = simulation.workload.test, poison
+        self.image_shape, self.classes = self._side.image_shape, self._side.classes
+
+    def logits(self, weights: np.ndarray, images: np.ndarray) -> np.ndarray:
+        request = Request(as_images(np.asarray(images, np.float32), self.image_shape))
+        return self._engine.logits(self._weights(weights), [request])[0][0]
+
+    def forward(
+        self, weights: np.ndarray, images: np.ndarray, taps: Sequence[str] = ("logits", "features")
+    ) -> Mapping[str, np.ndarray]:
+        return self._inspect(weights, images, taps)
+
+    def backward(
+        self,
+        weights: np.ndarray,
+        images: np.ndarray,
+        logit_gradient: np.ndarray,
+        taps: Sequence[str] = ("images",),
+    ) -> Mapping[str, np.ndarray]:
+        gradient, shape = np.asarray(logit_gradient, np.float32), (len(images), self.classes)
+        fits = gradient.shape[:2] == shape and gradient.size == np.prod(shape)
+        require(fits, f"logit_gradient must have shape {shape}, not {gradient.shape}")
+        return self._inspect(weights, images, taps, logit_gradient=gradient)
+
+    def input_gradient(
+        self, weights: np.ndarray, images: np.ndarray, labels: np.ndarray | int
+    ) -> np.ndarray:
+        examples = as_examples(images, labels, self.image_shape, self.classes)
+        return self._inspect(weights, examples.images, ["images"], labels=examples.labels)["images"]
+
+    def train(
+        self,
+        weights: np.ndarray,
+        images: np.ndarray,
+        labels: np.ndarray | int,
+        epochs: int | None = None,
+        rate: float | None = None,
+    ) -> np.ndarray:
+        require(epochs is None or epochs > 0, f"epochs must be at least 1, not {epochs}")
+        examples = as_examples(images, labels, self.image_shape, self.classes)
+        task = self._simulation.roster.task_on(self._round, examples, epochs)
+        if rate is not None:
+            base_rate = self._simulation.workload.rule.base_lr
+            require(rate >= 0 and base_rate, "rate must be from 0, and the solver's base_lr above")
+            task = replace(task, rate_factor=rate / base_rate)
+        update: np.ndarray = self._engine.train(self._weights(weights), [task]).updates[0]
+        return update
+
+    def _weights(self, given: np.ndarray) -> np.ndarray:
+        weights, size = np.asarray(given, np.float32), self._simulation.workload.layout.size
+        require(weights.shape == (size,), f"weights must be {size} values, not {weights.shape}")
+        return weights
+
+    def _inspect(
+        self, weights: np.ndarray, images: np.ndarray, taps: Sequence[str], **backward: Any
+    ) -> dict[str, np.ndarray]:
+        taps = [taps] if isinstance(taps, str) else taps
+        values = tuple(dict.fromkeys(map(self._side.value_of, taps)))
+        if backward:
+            refuse_gradients_below(self._side.graph, self._side.logits, values)
+        images = as_images(images, self.image_shape)
+        inspection = Inspection(images, values, poison=self._poison, **backward)
+        found = dict(zip(values, self._engine.inspect(self._weights(weights), inspection)))
+        return {tap: found[self._side.value_of(tap)] for tap in taps}
