@@ -19,6 +19,8 @@ INFO = "run.json"
 FORMAT1_EXPERIMENT = {"format1": True, "attack": {"momentum_drops": False}}
 
 _ADDED: dict[str, Any] = {
+    "format1": True,
+    "attack.momentum_drops": False,
     "cohorts": {},
     "stack": None,
     "server_optimizer.name": "sgd",
@@ -53,11 +55,13 @@ def is_format1(folder: Path) -> bool:
 
 
 def upgraded(info: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's flat settings, with those that were added since at the values that it ran with."""
-    settings, is_old = info["settings"], info["format"] == 1
-    implied = {**_ADDED, "format1": is_old, "attack.momentum_drops": not is_old}
+    """A run's flat settings, with those that its format lacks at the values that it ran with."""
+    settings = dict(info["settings"])
+    if info["format"] == FORMAT:
+        return settings
+    implied = dict(_ADDED)
     for owner, _, name in (key.rpartition(".") for key in settings if key.startswith("layers.")):
         if name in _ADDED_TO_LAYERS and not owner.endswith((".trigger", ".partition")):
-            added = {**_ADDED_TO_LAYERS[name], "format1": is_old}
+            added = {**_ADDED_TO_LAYERS[name], "format1": True}
             implied.update({f"{owner}.{key}": value for key, value in added.items()})
-    return {**settings, **{key: value for key, value in implied.items() if key not in settings}}
+    return {**settings, **implied}

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from fedcaffe.cli import main
-from fedcaffe.engines.availability import choose_engine
+from fedcaffe.engines.engine import choose_kind
 from fedcaffe.runs import files
 
 KILLS = 50
@@ -92,7 +92,7 @@ def kill_once(kind):
 
 
 if __name__ == "__main__":
-    is_torch = choose_engine("auto") == "torch"
+    is_torch = choose_kind("auto").name == "torch"
     import_module(
         "fedcaffe.engines.pytorch.backend" if is_torch else "fedcaffe.engines.caffe.backend"
     )

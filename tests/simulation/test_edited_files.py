@@ -226,10 +226,10 @@ class Overrides(Case):
 CAPPED = """
 import json, resource, sys, psutil
 from fedcaffe.cli import main
-from fedcaffe.engines.availability import choose_engine
+from fedcaffe.engines.engine import choose_kind
 
 import fedcaffe.launch.sweeps.sweep
-choose_engine("auto")
+choose_kind("auto").name
 room = psutil.Process().memory_info().vms + 2**29
 resource.setrlimit(resource.RLIMIT_AS, (room, room))
 for arguments in json.loads(sys.argv[1]):
