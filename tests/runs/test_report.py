@@ -1,5 +1,6 @@
 import re
 import shutil
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -9,7 +10,7 @@ import pytest
 
 from fedcaffe import Run
 from fedcaffe.runs.alike import grouped
-from fedcaffe.runs.report import comparison, exhibits
+from fedcaffe.runs.report import comparison, exhibits, figures
 from fedcaffe.runs.report.summary import Interval, cell, summarize
 from tests.support import Case
 
@@ -86,6 +87,14 @@ class Groups(Case):
 
 
 class Pages(Case):
+    def test_a_full_legend_of_long_labels_leaves_the_curves_room(self):
+        lines = {f"server_rate=0.1, attack.rate={n / 1000}": [{1: 0, 2: 1}] for n in range(24)}
+        with figures.style(), warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            figure = figures.curves({"Accuracy": lines}, [2])
+            figures.render(figure, "svg")
+        self.assertGreater(figure.axes[0].get_position().height * figure.get_figheight(), 1.5)
+
     def test_a_runs_page_stands_alone_and_grad_cam_finds_the_trigger(self):
         self.project()
         attack = {"attackers": 4, "whole_trigger": True, "rate_drops": False}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 import matplotlib
 import numpy as np
@@ -50,6 +50,10 @@ def _axes(size: tuple[float, float] = _SIZE, **grid: Any) -> tuple[Figure, Any]:
     return figure, figure.subplots(**grid)
 
 
+def _legend_columns(labels: Iterable[str]) -> int:
+    return max(1, min(3, 56 // (max(map(len, labels), default=0) + 6)))
+
+
 def _draw_curves(axes: Any, lines: Mapping[str, Line], strikes: Sequence[int], name: str) -> None:
     handles = {}
     for index, (label, seeds) in enumerate(lines.items()):
@@ -73,7 +77,7 @@ def _draw_curves(axes: Any, lines: Mapping[str, Line], strikes: Sequence[int], n
     axes.set(xlabel="Round", ylabel=f"{name} (%)", ylim=(-2, 104))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(axis="y", alpha=0.25)
-    columns = max(1, min(3, 56 // (max(map(len, handles), default=0) + 6)))
+    columns = _legend_columns(handles)
     place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17), "ncols": columns}
     axes.legend(list(handles.values()), list(handles), **place)
 
@@ -82,8 +86,8 @@ def curves(
     panels: Mapping[str, Mapping[str, Line]], strikes: Sequence[int], title: str = ""
 ) -> Figure:
     """Side by side, a panel for each measure: means over seeds, in their 95% intervals."""
-    legend = 0.07 * max(len(lines) for lines in panels.values())
-    size = (_SIZE[0] * len(panels), _SIZE[1] + min(legend, 4))
+    legend_rows = max(len(lines) / _legend_columns(lines) for lines in panels.values())
+    size = (_SIZE[0] * len(panels), _SIZE[1] + 0.2 * legend_rows)
     figure, grid = _axes(size, ncols=len(panels), squeeze=False)
     for axes, (name, lines) in zip(grid[0], panels.items()):
         _draw_curves(axes, lines, strikes, name)
