@@ -150,7 +150,7 @@ class ExperimentSettings(Settings):
     precision: Literal["float32", "tf32", "bfloat16"] = "float32"
     """Arithmetic of the torch engine. Only float32 agrees with Caffe."""
     stack: Optional[bool] = None
-    """Train a cohort as one computation on the torch engine. By default the net's size decides."""
+    """Train a cohort as one computation on the torch engine. By default a GPU uses lanes."""
     save_updates: bool = False
     """Keep every round's updates after the warm-up, for `fedcaffe replay`."""
     save_rounds: List[PositiveInt] = []

@@ -29,8 +29,6 @@ log = logging.getLogger("fedcaffe")
 _KINDS = {kind.name: kind for kind in (RealCaffe(), PyTorch())}
 ENGINES = ("auto", *_KINDS)
 _BATCHES_A_JOB = 2
-# Of one batch's activations. A stack saves launches, and moves over three times the memory.
-_LARGEST_STACKED_BYTES = 2**26
 
 
 def choose_kind(name: str) -> Kind:
@@ -109,9 +107,7 @@ class Engine:
         on_gpu = self.kind.prefers_gpus and bool(self.gpus)
         if workload.precision == "tf32" and not on_gpu:
             log.warning("precision: tf32 has no effect on the CPU, which computes in float32")
-        asked = workload.stack if self._stack is None else self._stack
-        is_small = workload.train.activation_bytes() <= _LARGEST_STACKED_BYTES
-        self._stacked = on_gpu and is_small if asked is None else asked
+        self._stacked = bool(workload.stack if self._stack is None else self._stack)
         self._takes_cohorts = self._stacked or on_gpu
         placed = list(zip(self._hosts, self._places))
         share_out(self._hosts, placed, lambda _, pair: self._open(workload, *pair))

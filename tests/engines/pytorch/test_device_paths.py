@@ -28,7 +28,7 @@ from layers.triggers import Stamp, Stamps
 from tests.engines.agreement.cases import layer
 from tests.engines.agreement.test_agreement import small_resnet
 from tests.engines.test_training import before_the_classifier
-from tests.support import BODY, NORMED_BODY, Case, tiny_arrays
+from tests.support import BODY, NORMED_BODY, Case
 
 CPU = torch.device("cpu")
 DROPOUT_BODY = before_the_classifier(layer("Dropout", "", "pool", "mine", "mine"))
@@ -227,25 +227,12 @@ class Replays(OnADevice):
 
 
 class Choice(Case):
-    def test_a_gpu_stacks_a_small_net_and_not_a_large_one_unless_told(self):
+    def test_a_gpu_stacks_only_when_told_and_shares_its_memory(self):
         self.enter(mock.patch.object(Worker, "start", return_value=1))
         opened = self.enter(mock.patch.object(Worker, "open"))
-        np.savez("cifar.npz", **tiny_arrays(20, 3, 32, channels=3))
-        cifar = {
-            "layers.data": {
-                "root": "cifar.npz",
-                "holdout": 0,
-                "partition": "equal",
-                "participants": 10,
-            }
-        }
-        for preset, settings, stacked in (
-            ("demo", {}, True),
-            ("demo", {"stack": False}, False),
-            ("cifar10", cifar, False),
-            ("cifar10", {**cifar, "stack": True}, True),
-        ):
-            self.simulation(settings, preset, gpus=[0], sharers=3)
+        self.project()
+        for asked, stacked in ((None, False), (False, False), (True, True)):
+            self.simulation({"stack": asked}, gpus=[0], sharers=3)
             self.assertEqual(opened.call_args.args[1], (0, stacked, 3))
 
 
