@@ -54,7 +54,7 @@ def convolution(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensors:
 
 
 def _corrupts_onednn(a: Attrs, image: Tensor, kernels: Tensor) -> bool:
-    """Its weight gradient of a narrow, strided 1x1 convolution overruns a buffer (issue 6035)."""
+    """oneDNN's weight gradient of a narrow, strided 1x1 convolution overruns a buffer on AVX2."""
     is_strided_1x1 = kernels.shape[2:] == (1, 1) and max(a["stride"]) > 1
     return image.device.type == "cpu" and is_strided_1x1 and kernels.shape[1] < _ONEDNN_BLOCK
 
