@@ -47,6 +47,7 @@ setup(
         "tqdm>=4.60",
         # Not on older Pythons, so that installing leaves a Caffe environment alone.
         "torch>=2.9; python_version >= '3.10'",
+        "llvmlite>=0.45; python_version >= '3.10'",
     ],
     extras_require={"ray": ["ray[client]>=2.10"], "test": ["hypothesis", "pytest", "pytest-xdist"]},
 )

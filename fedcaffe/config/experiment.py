@@ -151,6 +151,8 @@ class ExperimentSettings(Settings):
     """Arithmetic of the torch engine. Only float32 agrees with Caffe."""
     stack: Optional[bool] = None
     """Train a cohort as one computation on the torch engine. By default a GPU uses lanes."""
+    kernels: bool = True
+    """The torch engine uses our own CPU kernels where they fit. Otherwise only PyTorch's."""
     save_updates: bool = False
     """Keep every round's updates after the warm-up, for `fedcaffe replay`."""
     save_rounds: List[PositiveInt] = []

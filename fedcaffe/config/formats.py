@@ -16,13 +16,14 @@ from layers.yaml_text import read_text
 
 FORMAT = 2
 INFO = "run.json"
-FORMAT1_EXPERIMENT = {"format1": True, "attack": {"momentum_drops": False}}
+FORMAT1_EXPERIMENT = {"format1": True, "kernels": False, "attack": {"momentum_drops": False}}
 
 _ADDED: dict[str, Any] = {
     "format1": True,
     "attack.momentum_drops": False,
     "cohorts": {},
     "stack": None,
+    "kernels": False,
     "server_optimizer.name": "sgd",
     "rate_schedule.name": "constant",
     "attack.method.name": "configured",

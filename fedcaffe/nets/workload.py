@@ -84,3 +84,4 @@ class Workload:
     seed: int
     folders: tuple[Path, ...]
     stack: bool | None = None
+    kernels: bool = True

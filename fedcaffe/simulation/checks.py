@@ -48,8 +48,9 @@ def build_workload(project: ProjectFiles, probe: Probe) -> Workload:
     require(layout.parameters, f"{path}: the TRAIN net has no parameters")
     test = replace(test, graph=_sharing_weights(test.graph, train.graph))
     experiment, solver_text = project.experiment, to_text(project.solver)
-    settings = experiment.precision, experiment.seed, project.folders, experiment.stack
-    return Workload(train, test, layout, rule, solver_text, poison, *settings)
+    settings = experiment.precision, experiment.seed, project.folders
+    ways = experiment.stack, experiment.kernels
+    return Workload(train, test, layout, rule, solver_text, poison, *settings, *ways)
 
 
 def _only(net: NetFile, kind: str) -> int | None:

@@ -10,6 +10,7 @@ import torch
 from fedcaffe.engines.pytorch import devices, matrices
 from fedcaffe.engines.pytorch.evaluation import Evaluator
 from fedcaffe.engines.pytorch.inspection import Inspector
+from fedcaffe.engines.pytorch.kernels import buffers
 from fedcaffe.engines.pytorch.lanes import Lanes
 from fedcaffe.engines.pytorch.learners import Finished
 from fedcaffe.engines.pytorch.training import Trainer
@@ -21,6 +22,8 @@ from layers.settings import InputError
 _LARGEST_STACK = 128
 _MOST_LANES = 16
 _WIDE_EVALUATION_BYTES = 2**32
+_WIDER_FOR_KERNELS = 2
+"""Our kernels are so short that calling them shows, on a test batch of the usual size."""
 
 
 class TorchBackend:
@@ -44,6 +47,8 @@ class TorchBackend:
         self.batch_size = workload.test.data.batch_size
         if (stack or on_gpu) and self._evaluator.batches_are_free():
             self.batch_size *= max(_WIDE_EVALUATION_BYTES // workload.test.activation_bytes(), 1)
+        elif devices.Target.of(workload, device).kernels and self._evaluator.batches_are_free():
+            self.batch_size *= _WIDER_FOR_KERNELS
 
     def load(self, weights: np.ndarray) -> None:
         self._weights = torch.tensor(weights, device=self._device)
@@ -113,6 +118,7 @@ class TorchBackend:
     def close(self) -> None:
         if isinstance(self._trainer, Lanes):
             self._trainer.resize(self._trainer.count)
+        buffers.release()
 
 
 def _with_traces(tasks: Sequence[Task], finished: Finished) -> Trained:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from contextlib import ExitStack, contextmanager
-from typing import Any, Iterator
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from fedcaffe.nets.workload import Workload
 
 GPU_MEMORY_SHARE = 0.9
 
@@ -41,9 +43,20 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
-def is_planar(device: torch.device, precision: str) -> bool:
+class Target(NamedTuple):
+    """What a graph is rewritten for."""
+
+    device: torch.device
+    planar: bool
     """Whether images keep Caffe's order. Channels-last is faster but for cuDNN's float32."""
-    return device.type == "cuda" and precision == "float32"
+    kernels: bool
+    """Whether our own take part. They see one participant's float32 on the CPU."""
+
+    @classmethod
+    def of(cls, workload: Workload, device: torch.device, alone: bool = True) -> Target:
+        planar = device.type == "cuda" and workload.precision == "float32"
+        suits = alone and device.type == "cpu" and workload.precision != "bfloat16"
+        return cls(device, planar, workload.kernels and suits)
 
 
 def pinned(values: np.ndarray, device: torch.device) -> Tensor:

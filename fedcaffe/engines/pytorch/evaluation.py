@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcaffe.engines.pytorch import devices, regions
+from fedcaffe.engines.pytorch import devices, fusion, regions
 from fedcaffe.engines.pytorch.feeding import DeviceData, draw_on_host
 from fedcaffe.engines.pytorch.packing import packing_for
 from fedcaffe.engines.pytorch.program import Program
@@ -27,8 +27,8 @@ _Stamp = Optional[tuple[Optional[Box], Tensor, Tensor]]
 class Evaluator:
     def __init__(self, workload: Workload, device: torch.device) -> None:
         self._workload, self._device, self._side = workload, device, workload.test
-        planar = devices.is_planar(device, workload.precision)
-        self._program = Program(workload.test, [workload.test.logits], device, TEST, planar)
+        target = devices.Target.of(workload, device)
+        self._program = Program(workload.test, [workload.test.logits], target, TEST)
         self._packing = packing_for(workload.layout, device)
         self._data = DeviceData(workload.test.data, False, device)
         self._is_observed = bool(workload.test.observers())
@@ -38,13 +38,15 @@ class Evaluator:
 
     def batches_are_free(self) -> bool:
         """Whether the logits are the same however the images are cut into batches."""
-        stored = all(node.attrs.get("stored", True) for node in self._program.nodes)
+        nodes = self._side.graph.leading_to([self._side.logits]).nodes
+        stored = all(node.attrs.get("stored", True) for node in nodes)
         return self._side.rowwise and stored and not self._program.hosts
 
     def load(self, weights: Tensor) -> None:
         # A copy, since BatchNorm on the batch's statistics moves the stored ones.
         views = self._packing.views(self._packing.pack(weights.clone()))
         self._params = evaluation_params(self._program.graph, views)
+        self._params.update(fusion.prepared_filters(self._program.graph, self._params))
 
     @torch.no_grad()
     def logits(self, request: Request, batch_size: int) -> Tensor:

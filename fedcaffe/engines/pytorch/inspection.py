@@ -25,7 +25,7 @@ class Inspector:
         side = workload.test
         self._side = replace(side, graph=side.graph.leading_to([side.logits]))
         self._seed, self._device = workload.seed, device
-        self._planar = devices.is_planar(device, workload.precision)
+        self._target = devices.Target.of(workload, device)
         self._packing = packing_for(workload.layout, device)
         self._programs: dict[tuple[str, ...], Program] = {}
 
@@ -45,7 +45,7 @@ class Inspector:
         side, taps = self._side, inspection.taps
         if taps not in self._programs:
             kept = [side.logits, *taps]
-            self._programs[taps] = Program(side, kept, self._device, TEST, self._planar)
+            self._programs[taps] = Program(side, kept, self._target, TEST)
         program = self._programs[taps]
         views = self._packing.views(self._packing.pack(weights.clone()))
         params = evaluation_params(program.graph, views)

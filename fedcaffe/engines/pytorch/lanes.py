@@ -152,10 +152,10 @@ class _Lane:
 class Lanes:
     def __init__(self, workload: Workload, device: torch.device, count: int) -> None:
         self._workload, self._device, self.count = workload, device, count
-        planar = devices.is_planar(device, workload.precision)
-        self._objective = Objective(workload, device, planar)
+        self._target = target = devices.Target.of(workload, device, alone=False)
+        self._objective = Objective(workload, target)
         self.can_run, self.is_plain = self._objective.stays_on_device(), self._objective.is_plain
-        self._packing = Aligned(workload.layout, device, channels_last=not planar)
+        self._packing = Aligned(workload.layout, device, channels_last=not target.planar)
         self._multipliers = multipliers(self._packing, device)
         source = self._objective.data.source
         held = max(map(len, source.shares))
@@ -170,7 +170,7 @@ class Lanes:
 
     def _new_lane(self) -> _Lane:
         workload, device = self._workload, self._device
-        learners = Learners(workload.rule, self._packing, self._multipliers, 1, device)
+        learners = Learners(workload.rule, self._packing, self._multipliers, 1, self._target)
         return _Lane(workload, self._objective, learners, self._size, device)
 
     def run(self, tasks: Sequence[Task], weights: Tensor) -> Finished:

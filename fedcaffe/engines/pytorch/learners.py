@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcaffe.engines.pytorch.devices import upload
+from fedcaffe.engines.pytorch.devices import Target, upload
+from fedcaffe.engines.pytorch.kernels.descent import descend
 from fedcaffe.engines.pytorch.packing import Packing
 from fedcaffe.engines.pytorch.update import clip_factor, new_history, take_step
 from fedcaffe.engines.tasks import Task
@@ -55,10 +56,14 @@ class Learners:
     """Its tensors never move, so that a CUDA graph can be replayed on them."""
 
     def __init__(
-        self, rule: Rule, packing: Packing, mults: tuple[Any, Any], count: int, device: torch.device
+        self, rule: Rule, packing: Packing, mults: tuple[Any, Any], count: int, target: Target
     ) -> None:
+        device = target.device
         self._rule, self._packing, self._device = rule, packing, device
         self._lr_mult, self._decay = mults[0], rule.weight_decay * mults[1]
+        is_plain = (rule.type, rule.regularization_type) == ("SGD", "L2")
+        is_even = not any(isinstance(mult, Tensor) for mult in mults)
+        self._in_one_pass = target.kernels and is_plain and is_even
         self._current = torch.empty((count, packing.size), device=device)
         self._gradient = torch.empty((count, packing.parameters), device=device)
         self._history = new_history(rule, self._gradient)
@@ -119,7 +124,11 @@ class Learners:
             if isinstance(self._lr_mult, float) and self._lr_mult == 1
             else rates * self._lr_mult
         )
-        take_step(rule, weights, gradient, history, step, rates, self._decay)
+        if self._in_one_pass:
+            for vectors in zip(weights, gradient, history[0], rates):
+                descend(*vectors, self._decay, rule.momentum)
+        else:
+            take_step(rule, weights, gradient, history, step, rates, self._decay)
         for row in hooked:
             start = self._starts[row][:size]
             update = weights[row] - start

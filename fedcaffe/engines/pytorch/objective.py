@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedcaffe.engines.pytorch.devices import Target
 from fedcaffe.engines.pytorch.feeding import DeviceData, draw_on_host
 from fedcaffe.engines.pytorch.program import Program, flowing
 from fedcaffe.engines.tasks import Task
@@ -25,14 +26,13 @@ Stamp = tuple[Tensor, ...]
 class Objective:
     """`taps` are those of the `Training.loss` that its tasks have."""
 
-    def __init__(
-        self, workload: Workload, device: torch.device, planar: bool, taps: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, workload: Workload, target: Target, taps: Sequence[str] = ()) -> None:
+        device = target.device
         self._side, self._device, self._poison = workload.train, device, workload.poison
         self._losses = workload.train.graph.losses()
         self._taps = {name: workload.train.value_of(name) for name in taps}
         kept = [*self._losses, workload.train.logits, workload.train.labels, *self._taps.values()]
-        self._program = Program(workload.train, kept, device, TRAIN, planar)
+        self._program = Program(workload.train, kept, target, TRAIN)
         self.data = DeviceData(workload.train.data, True, device)
         self._poisoner = Poisoner(workload.poison, training=True) if workload.poison else None
         nodes = self._program.nodes

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedcaffe.engines.pytorch import ops
 from fedcaffe.engines.pytorch.blobs import Blob, python_layer
+from fedcaffe.engines.pytorch.devices import Target
 from fedcaffe.engines.pytorch.rewrite import optimized
 from fedcaffe.nets.graph import Node, blob_name
 from fedcaffe.nets.workload import Side
@@ -69,13 +70,11 @@ def flowing(node: Node, inputs: ops.Tensors) -> ops.Tensors:
 class Program:
     """One phase's graph, rewritten for speed, without the data layer that feeds it."""
 
-    def __init__(
-        self, side: Side, kept: Sequence[str], device: torch.device, phase: int, planar: bool
-    ) -> None:
-        self.graph = optimized(side, kept, device, not phase, planar)
+    def __init__(self, side: Side, kept: Sequence[str], target: Target, phase: int) -> None:
+        self.graph = optimized(side, kept, target, not phase)
         self.nodes = [node for node in self.graph.nodes if node.name != side.data_layer.name]
         self.poison_name = side.poison_layer.name if side.poison_layer else None
-        self._device = device
+        self._device = target.device
         self.hosts = {
             node.name: _HostLayer(node, side.graph.shapes, phase)
             for node in self.nodes
@@ -92,6 +91,8 @@ class Program:
         self, node: Node, inputs: ops.Tensors, params: Mapping[str, Tensor], rows: ops.Rows = None
     ) -> ops.Tensors:
         inputs = flowing(node, inputs)
+        if "kernel" in node.attrs:
+            return node.attrs["kernel"](node, inputs, params)
         blobs = [params[key] for key in node.params]
         if node.name in self.hosts:
             return _OnHost.apply(self.hosts[node.name], self._device, *inputs, *blobs)

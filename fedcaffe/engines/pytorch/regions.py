@@ -7,6 +7,7 @@ field, until it no longer pays and the whole value is computed.
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import reduce
 from typing import Callable, NamedTuple, Optional, Sequence
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedcaffe.engines.pytorch.kernels.pasting import pasted
 from fedcaffe.engines.pytorch.ops import Tensors, lowest
 from fedcaffe.nets.graph import Node
 from fedcaffe.nets.table import LAYER_TYPES
@@ -82,6 +84,17 @@ def _region(clean: Tensor, patch: Patch | None, box: Box, fill: float = 0) -> Te
     return F.pad(values, (*sides, inside.top - box.top, box.bottom - inside.bottom), value=fill)
 
 
+def _region_for(node: Node, clean: Tensor, patch: Patch | None, box: Box) -> Tensor:
+    """As `_region`, for a node to read. Our pooling kernel's windows never reach the padding."""
+    if "kernel" not in node.attrs:
+        return _region(clean, patch, box, lowest(clean) if node.attrs.get("method") == "MAX" else 0)
+    if patch is None or patch.box is None:
+        return pasted(box, [(whole(clean, patch), 0, 0)])
+    if patch.box == box:
+        return patch.values
+    return pasted(box, [(clean, 0, 0), (patch.values, patch.box.top, patch.box.left)])
+
+
 def whole(clean: Tensor, patch: Patch | None) -> Tensor:
     if patch is None or patch.box is None:
         return clean if patch is None else patch.values
@@ -102,19 +115,57 @@ def _is_windowed(node: Node) -> bool:
         # An average over a window that overhangs the padding has a divisor of its own.
         overhangs = any(a > p for a, p in zip(node.attrs["pad_after"], node.attrs["pad"]))
         return node.attrs["method"] == "MAX" or not overhangs
-    return node.type == "Convolution" and len(node.inputs) == 1
+    # A BatchNorm that it has absorbed reads the whole batch.
+    return node.type == "Convolution" and len(node.outputs) == 1 and "norm" not in node.attrs
 
 
-def _reach(node: Node, changed: Box, output: Tensor) -> tuple[Box, Box]:
-    """The outputs whose windows touch `changed`, and the inputs that those windows cover."""
-    made, read = [], []
+def _reach(node: Node, changed: Box, output: Tensor) -> Box:
+    """The outputs whose windows touch `changed`."""
+    made = []
     geometry = zip(node.attrs["extent"], node.attrs["stride"], node.attrs["pad"], output.shape[2:])
     for (start, end), (extent, stride, pad, size) in zip((changed[:2], changed[2:]), geometry):
         first = max((start + pad - extent) // stride + 1, 0)
-        last = min((end - 1 + pad) // stride, size - 1)
-        made += [first, last + 1]
-        read += [first * stride - pad, last * stride - pad + extent]
-    return Box(*made), Box(*read)
+        made += [first, min((end - 1 + pad) // stride + 1, size)]
+    return Box(*made)
+
+
+def _covered(node: Node, made: Box) -> Box:
+    """The inputs that these outputs' windows cover."""
+    read = []
+    geometry = zip(node.attrs["extent"], node.attrs["stride"], node.attrs["pad"])
+    for (start, end), (extent, stride, pad) in zip((made[:2], made[2:]), geometry):
+        read += [start * stride - pad, (end - 1) * stride - pad + extent]
+    return Box(*read)
+
+
+def _through_windows(
+    node: Node, apply: Apply, clean: Tensors, patches: Sequence[Patch | None], output: Tensor
+) -> Sequence[Patch | None]:
+    """Any second input is a shortcut, which the node adds to its output."""
+    boxes = [patch.box if patch else None for patch in patches]
+    boxes[0] = boxes[0] and _reach(node, boxes[0], output)
+    reached = [box for box in boxes if box and box.area]
+    if not reached:
+        return [None]
+    made = reduce(Box.joined, reached)
+    if made.area > LARGEST_SHARE * Box.whole(output).area:
+        return _in_full(node, apply, clean, patches)
+    read = [_covered(node, made), made]
+    inputs = [_region_for(node, *each) for each in zip(clean, patches, read)]
+    unpadded = replace(node, attrs={**node.attrs, "pad": (0, 0), "pad_after": (0, 0)})
+    return [Patch(apply(unpadded, inputs)[0], made)]
+
+
+def _in_full(
+    node: Node, apply: Apply, clean: Tensors, patches: Sequence[Patch | None]
+) -> Sequence[Patch | None]:
+    inputs = []
+    for image, patch in zip(clean, patches):
+        if patch and patch.box:
+            inputs.append(_region_for(node, image, patch, Box.whole(image)))
+        else:
+            inputs.append(whole(image, patch))
+    return [Patch(values) for values in apply(node, inputs)]
 
 
 def propagate(
@@ -126,23 +177,13 @@ def propagate(
     if not changed:
         return [None] * len(outputs)
     if len(boxes) == len(changed):
-        box = boxes[0]
         if _is_pointwise(node, clean):
-            for other in boxes[1:]:
-                box = box.joined(other)
+            box = reduce(Box.joined, boxes)
             regions = [_region(image, patch, box) for image, patch in zip(clean, patches)]
             return [Patch(values, box) for values in apply(node, regions)]
         if _is_windowed(node):
-            made, read = _reach(node, box, outputs[0])
-            if not made.area:
-                return [None]
-            if made.area <= LARGEST_SHARE * Box.whole(outputs[0]).area:
-                fill = lowest(clean[0]) if node.attrs.get("method") == "MAX" else 0
-                unpadded = replace(node, attrs={**node.attrs, "pad": (0, 0), "pad_after": (0, 0)})
-                return [
-                    Patch(apply(unpadded, [_region(clean[0], changed[0], read, fill)])[0], made)
-                ]
-    return [Patch(values) for values in apply(node, list(map(whole, clean, patches)))]
+            return _through_windows(node, apply, clean, patches, outputs[0])
+    return _in_full(node, apply, clean, patches)
 
 
 def through_inner_product(weights: Tensor, clean: Tensor, patch: Patch, output: Tensor) -> Patch:

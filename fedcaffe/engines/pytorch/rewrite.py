@@ -2,54 +2,32 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import replace
-from typing import Callable, Iterable, Mapping, Optional, Sequence
+from typing import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from fedcaffe.engines.pytorch import fusion
+from fedcaffe.engines.pytorch.devices import Target
+from fedcaffe.engines.pytorch.pairs import is_relu, rewrite_pairs
 from fedcaffe.nets.graph import Graph, Node
 from fedcaffe.nets.workload import Side
 
-Pair = Callable[[Node, Node], Optional[Sequence[Node]]]
-
 _FRESH_OUTPUT = ("Convolution", "InnerProduct", "BatchNorm", "Scale", "Bias")
-
-
-def _rewrite_pairs(graph: Graph, kept: Iterable[str], rewrite: Pair) -> Graph:
-    """Offer `rewrite` each node together with the only reader of its only output."""
-    reads = Counter([*kept, *(value for node in graph.nodes for value in node.inputs)])
-    nodes: list[Node] = []
-    makers: dict[str, Node] = {}
-    for node in graph.nodes:
-        first = makers.get(node.inputs[0]) if len(node.inputs) == len(node.outputs) == 1 else None
-        replacement = None
-        if first and len(first.outputs) == 1 == reads[node.inputs[0]] and all(node.propagate_down):
-            replacement = rewrite(first, node)
-        if first and replacement:
-            nodes.remove(first)
-        for new in replacement or [node]:
-            nodes.append(new)
-            makers.update(dict.fromkeys(new.outputs, new))
-    return replace(graph, nodes=tuple(nodes))
-
-
-def _is_relu(node: Node) -> bool:
-    return node.type == "ReLU" and not node.attrs["negative_slope"]
 
 
 def _fuse_scale(first: Node, second: Node) -> list[Node] | None:
     if (first.type, second.type, len(first.params)) != ("BatchNorm", "Scale", 3):
         return None
-    if (second.attrs["axis"], second.attrs["axes"]) != (1, 1):
+    if len(second.inputs) > 1 or (second.attrs["axis"], second.attrs["axes"]) != (1, 1):
         return None
     return [replace(first, outputs=second.outputs, params=first.params + second.params)]
 
 
 def _pool_first(first: Node, second: Node) -> list[Node] | None:
     """max(relu(x)) = relu(max(x)), and the second has fewer values to rectify."""
-    if not (_is_relu(first) and second.type == "Pooling" and second.attrs["method"] == "MAX"):
+    if not (is_relu(first) and second.type == "Pooling" and second.attrs["method"] == "MAX"):
         return None
     if any(step > size for step, size in zip(second.attrs["stride"], second.attrs["extent"])):
         return None  # A window may be empty.
@@ -62,7 +40,7 @@ def _pool_first(first: Node, second: Node) -> list[Node] | None:
 
 def _overwrite(first: Node, second: Node) -> list[Node] | None:
     is_sum = first.type == "Eltwise" and first.attrs["operation"] == "SUM"
-    if _is_relu(second) and (first.type in _FRESH_OUTPUT or is_sum):
+    if is_relu(second) and (first.type in _FRESH_OUTPUT or is_sum):
         return [first, replace(second, attrs={**second.attrs, "overwrite": True})]
     return None
 
@@ -77,27 +55,25 @@ def _fold(first: Node, second: Node) -> list[Node] | None:
     return [replace(first, outputs=second.outputs, attrs=attrs, params=params)]
 
 
-def optimized(
-    side: Side, kept: Sequence[str], device: torch.device, training: bool, planar: bool
-) -> Graph:
+def optimized(side: Side, kept: Sequence[str], target: Target, training: bool) -> Graph:
     """The graph that computes the `kept` values, and runs the layers that have side effects."""
     # Caffe runs every layer, so a BatchNorm off the path still moves its statistics.
     moving = [node for node in side.graph.nodes if node.type == "BatchNorm" and training]
     graph = side.graph.leading_to(kept, also=[*side.user_layers(), *moving])
-    graph = _rewrite_pairs(graph, kept, _fuse_scale)
-    graph = replace(graph, nodes=tuple(_lowered(node, device, planar) for node in graph.nodes))
+    graph = rewrite_pairs(graph, kept, _fuse_scale)
+    graph = replace(graph, nodes=tuple(_lowered(node, target) for node in graph.nodes))
     for rewrite in [*([] if training else [_fold]), _pool_first, _overwrite]:
-        graph = _rewrite_pairs(graph, kept, rewrite)
-    return graph
+        graph = rewrite_pairs(graph, kept, rewrite)
+    return fusion.fused(graph, kept) if target.kernels else graph
 
 
-def _lowered(node: Node, device: torch.device, planar: bool) -> Node:
+def _lowered(node: Node, target: Target) -> Node:
     if node.type == "Convolution":
-        return replace(node, attrs={**node.attrs, "planar": planar})
+        return replace(node, attrs={**node.attrs, "planar": target.planar})
     if node.type == "BatchNorm":  # The weight vector has no count: it holds plain averages.
         return replace(node, params=node.params[:2] + node.params[3:])
     if node.type == "DummyData":
-        return replace(node, attrs={**node.attrs, "device": device})
+        return replace(node, attrs={**node.attrs, "device": target.device})
     return node
 
 
@@ -114,6 +90,7 @@ def evaluation_params(graph: Graph, params: Mapping[str, Tensor]) -> dict[str, T
             factor = gain * torch.rsqrt(variance + eps)
             ready[node.params[0]] = weights * factor[:, None, None, None]
             ready[node.params[1]] = (bias - mean) * factor + shift
-        order = torch.contiguous_format if node.attrs["planar"] else torch.channels_last
+        is_planar = node.attrs["planar"] or "kernel" in node.attrs
+        order = torch.contiguous_format if is_planar else torch.channels_last
         ready[node.params[0]] = ready[node.params[0]].contiguous(memory_format=order)
     return ready

@@ -43,8 +43,8 @@ class Trainer:
         self, workload: Workload, device: torch.device, stack: bool = True, taps: Sequence[str] = ()
     ) -> None:
         self._workload, self._device = workload, device
-        planar = devices.is_planar(device, workload.precision)
-        self._objective = Objective(workload, device, planar, taps)
+        self._target = devices.Target.of(workload, device, alone=not stack)
+        self._objective = Objective(workload, self._target, taps)
         self.can_stack = stack and self._objective.stays_on_device()
         self.is_plain = self._objective.is_plain
         self._packing = packing_for(workload.layout, device)
@@ -52,10 +52,10 @@ class Trainer:
 
     def run(self, tasks: Sequence[Task], weights: Tensor) -> Finished:
         """Train tasks, longest first, from `weights` or from their own."""
-        workload, device = self._workload, self._device
+        workload, device, target = self._workload, self._device, self._target
         torch.manual_seed(tasks[0].seed(workload.seed))
         feed = self._feed(tasks)
-        learners = Learners(workload.rule, self._packing, self._multipliers, len(tasks), device)
+        learners = Learners(workload.rule, self._packing, self._multipliers, len(tasks), target)
         learners.begin(tasks, self._packing.pack(weights))
         alone = lru_cache(maxsize=None)(learners.blobs)
         stacked = lru_cache(maxsize=1)(lambda count: learners.blobs(slice(count)))

@@ -60,7 +60,7 @@ class OnThePycaffeInterface(AgreementCase):
             )
 
 
-def small_resnet():
+def small_resnet(width=4):
     def normed(name, bottom, outputs, kernel, stride):
         options = f"num_output: {outputs} kernel_size: {kernel} stride: {stride} pad: {kernel // 2}"
         options = (
@@ -78,8 +78,9 @@ def small_resnet():
 
     classifier = 'inner_product_param { num_output: 4 weight_filler { type: "xavier" } }'
     return (
-        (normed("stem", "data", 4, 3, 1) + relu("stem") + normed("a", "stem", 8, 3, 2) + relu("a"))
-        + (normed("b", "a", 8, 3, 1) + normed("short", "stem", 8, 1, 2))
+        (normed("stem", "data", width, 3, 1) + relu("stem"))
+        + (normed("a", "stem", 2 * width, 3, 2) + relu("a"))
+        + (normed("b", "a", 2 * width, 3, 1) + normed("short", "stem", 2 * width, 1, 2))
         + (cases.layer("Eltwise", "", "b short", "sum", "sum") + relu("sum"))
         + cases.layer(
             "Pooling", "pooling_param { pool: AVE global_pooling: true }", "sum", "pool", "pool"
@@ -129,6 +130,10 @@ class FederatedRound(AgreementCase):
         self.project(body=small_resnet(), side=12)
         data = {"partition": "equal", "participants": 48, "batch_size": 4}
         self.assert_round_agrees({"layers.data": data, "attack.attackers": 0})
+
+    def test_a_resnet_wide_enough_for_our_kernels(self):
+        self.project(body=small_resnet(16), side=10, channels=3, train=100)
+        self.assert_round_agrees({"attack.epochs": 1, "cohort": 3})
 
     def test_hooks_gradients_and_a_solver_with_everything(self):
         self.project()
@@ -188,7 +193,7 @@ with Engine(workers=1, gpus=[]) as engine:
 
 class Networks(AgreementCase):
     def test_features_and_gradients_at_every_blob(self):
-        for body in (support.BODY, small_resnet()):
+        for body in (support.BODY, small_resnet(), small_resnet(16)):
             self.project(body=body, side=12, channels=3)
             self.in_caffe("-c", INSPECT)
             exec(INSPECT, {})

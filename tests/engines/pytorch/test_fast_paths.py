@@ -23,6 +23,13 @@ from tests.engines.test_training import before_the_classifier
 from tests.support import NORMED_BODY, Case, caffe, user_layer
 
 CPU = torch.device("cpu")
+POOLED = (
+    layer("Convolution", "convolution_param { num_output: 20 kernel_size: 3 }", "data", "a", "a")
+    + layer("ReLU", "", "a", "a", "relu")
+    + layer("Pooling", "pooling_param { kernel_size: 2 stride: 2 }", "a", "pool", "pool")
+    + layer("Convolution", "convolution_param { num_output: 18 kernel_size: 5 }", "pool", "b", "b")
+    + layer("InnerProduct", "inner_product_param { num_output: 16 }", "b", "fc", "fc")
+)
 
 
 def random_body(seed):
@@ -100,6 +107,15 @@ class Evaluation(Case):
                     simulation, random_weights(simulation.workload.layout, seed)
                 )
 
+    def test_our_kernels_with_a_trigger_in_each_corner_and_in_the_middle(self):
+        for body in (small_resnet(16), POOLED):
+            self.project(body=body, side=22, train=40, test=5, channels=3)
+            for origin in ([0, 0], [19, 0], [0, 17], [19, 17], [9, 8]):
+                trigger = {"layers.poison.trigger.origin": origin, "attack.attackers": 0}
+                simulation, _ = self.simulation(trigger)
+                weights = random_weights(simulation.workload.layout)
+                self.assert_same_as_layer_by_layer(simulation, weights)
+
     def test_a_layer_before_the_poison_layer(self):
         self.project(body=small_resnet(), side=16)
         self.edit("net.prototxt", 'bottom: "raw" bottom: "truth"', 'bottom: "dim" bottom: "truth"')
@@ -109,7 +125,7 @@ class Evaluation(Case):
         self.assert_same_as_layer_by_layer(simulation, random_weights(simulation.workload.layout))
 
     def test_five_triggered_passes_over_mnistnet_cost_less_than_one_clean_pass(self):
-        simulation, opened = self.simulation(solver="demo")
+        simulation, opened = self.simulation({"kernels": False}, "demo")
         work, convolve = [], torch.nn.functional.conv2d
 
         def counted(image, kernels, *rest):

@@ -1,0 +1,165 @@
+"""Compiles a kernel when it is first called with a kind of arguments, and keeps it on disk."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import tempfile
+import threading
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Callable, Iterator
+
+import llvmlite
+import llvmlite.binding as llvm
+from llvmlite import ir
+from torch import Tensor
+
+from fedcaffe.engines.pytorch.kernels.emitter import FLOAT, INTEGER, POINTER, Code
+from fedcaffe.engines.pytorch.kernels.processor import processor
+from layers.datasets.cache import cache_folder
+
+_DIGEST_BYTES = 32
+_COMPILING = threading.Lock()
+
+_Loaded = tuple[Callable[..., None], llvm.ExecutionEngine]
+"""A function, and what owns its code."""
+
+
+class _Slot:
+    """An argument that is known only when the kernel runs."""
+
+    def __init__(self, llvm_type: ir.Type, c_type: Any) -> None:
+        self.llvm_type, self.c_type = llvm_type, c_type
+
+    def __repr__(self) -> str:
+        return str(self.llvm_type)
+
+
+_ADDRESS = _Slot(POINTER, ctypes.c_void_p)
+_NUMBERS = {int: _Slot(INTEGER, ctypes.c_int64), float: _Slot(FLOAT, ctypes.c_float)}
+
+
+class Kernel:
+    """Decorates a function that writes a kernel, and takes a `Code` and then the call's arguments.
+
+    Tensors, ints and floats, in tuples too, reach it as `Value`s. Anything else, such as None, a
+    bool or a frozen dataclass, reaches it as it is, and each such value has a kernel of its own.
+    """
+
+    def __init__(self, write: Callable[..., None]) -> None:
+        self._write = write
+        self._loaded: dict[Any, _Loaded] = {}
+
+    def __call__(self, *arguments: Any) -> None:
+        values: list[Any] = []
+        signature = _signature(arguments, values)
+        function, _ = self._loaded.get(signature) or self._first_call(signature)
+        function(*values)
+
+    def _first_call(self, signature: Any) -> _Loaded:
+        with _COMPILING:
+            if signature not in self._loaded:
+                self._loaded[signature] = self._load(signature)
+        return self._loaded[signature]
+
+    def _load(self, signature: Any) -> _Loaded:
+        name, slots = self._write.__name__, list(_slots(signature))
+        identity = repr((self._write.__module__, name, signature, processor(), _source_digest()))
+        file = cache_folder() / "kernels" / f"{hashlib.sha256(identity.encode()).hexdigest()}.o"
+        machine_code = _read(file)
+        if machine_code is None:
+            machine_code = _compiled(self._module(signature, slots))
+            _store(file, machine_code)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+        engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+        engine.finalize_object()
+        prototype = ctypes.CFUNCTYPE(None, *(slot.c_type for slot in slots))
+        return prototype(engine.get_function_address(name)), engine
+
+    def _module(self, signature: Any, slots: list[_Slot]) -> ir.Module:
+        module = ir.Module()
+        kind = ir.FunctionType(ir.VoidType(), [slot.llvm_type for slot in slots])
+        code = Code(ir.Function(module, kind, self._write.__name__))
+        self._write(code, *_filled(signature, iter(code.arguments)))
+        code.end()
+        return module
+
+
+def _rebuilt(like: tuple[Any, ...], items: list[Any]) -> Any:
+    return tuple.__new__(type(like), items)
+
+
+def _signature(arguments: tuple[Any, ...], values: list[Any]) -> Any:
+    """`arguments` with a slot in place of each thing that moves to `values`."""
+    items = []
+    for item in arguments:
+        if type(item) in _NUMBERS:
+            values.append(item)
+            item = _NUMBERS[type(item)]
+        elif isinstance(item, tuple):
+            item = _signature(item, values)
+        elif isinstance(item, Tensor):
+            values.append(item.data_ptr())
+            item = _ADDRESS
+        items.append(item)
+    return _rebuilt(arguments, items)
+
+
+def _slots(signature: Any) -> Iterator[_Slot]:
+    if isinstance(signature, _Slot):
+        yield signature
+    elif isinstance(signature, tuple):
+        for item in signature:
+            yield from _slots(item)
+
+
+def _filled(signature: Any, values: Iterator[Any]) -> Any:
+    if isinstance(signature, tuple):
+        return _rebuilt(signature, [_filled(item, values) for item in signature])
+    return next(values) if isinstance(signature, _Slot) else signature
+
+
+def _machine() -> llvm.TargetMachine:
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(processor().name, processor().features, jit=True)
+
+
+def _compiled(module: ir.Module) -> bytes:
+    machine, parsed = _machine(), llvm.parse_assembly(str(module))
+    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+    parsed.verify()
+    # The code comes vectorised and unrolled, so the full pipeline would only take longer.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return bytes(machine.emit_object(parsed))
+
+
+@lru_cache(maxsize=None)
+def _source_digest() -> str:
+    sources = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
+    return hashlib.sha256(b"".join([llvmlite.__version__.encode(), *sources])).hexdigest()
+
+
+def _read(file: Path) -> bytes | None:
+    """None if it is missing or damaged: LLVM would end the process on such code."""
+    with suppress(OSError):
+        content = file.read_bytes()
+        digest, machine_code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+        if hashlib.sha256(machine_code).digest() == digest:
+            return machine_code
+    return None
+
+
+def _store(file: Path, machine_code: bytes) -> None:
+    """Workers may store the same kernel at once. Without a cache, each run compiles it again."""
+    with suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+            whole = Path(folder, file.name)
+            whole.write_bytes(hashlib.sha256(machine_code).digest() + machine_code)
+            whole.replace(file)

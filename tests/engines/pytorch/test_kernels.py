@@ -1,0 +1,208 @@
+"""Which layers our CPU kernels take, how exact they are, and their cache and memory."""
+
+import gc
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from fedcaffe.engines.pytorch.devices import Target
+from fedcaffe.engines.pytorch.kernels import buffers, compiler
+from fedcaffe.engines.pytorch.kernels.convolution import Layer, convolve
+from fedcaffe.engines.pytorch.kernels.normalization import Norm
+from fedcaffe.engines.pytorch.kernels.plans import Plan
+from fedcaffe.engines.pytorch.kernels.pooling import Pool, max_pool
+from fedcaffe.engines.pytorch.rewrite import optimized
+from fedcaffe.nets.resnet import resnet
+from tests.engines.agreement.test_agreement import small_resnet
+from tests.support import ROOT, Case, final_weights, python
+
+CPU = torch.device("cpu")
+
+
+def with_gradients(function, inputs, dtype):
+    leaves = [values.to(dtype).requires_grad_() for values in map(torch.clone, inputs)]
+    outputs = function(*leaves)
+    seed = torch.from_numpy(np.random.RandomState(0).normal(size=outputs.shape)).to(dtype)
+    return [outputs.detach(), *torch.autograd.grad(outputs, leaves, seed)]
+
+
+class Arithmetic(Case):
+    def assert_as_in_double_precision(self, ours, plain, inputs, tolerance=1e-5):
+        found = with_gradients(ours, inputs, torch.float32)
+        for values, expected in zip(found, with_gradients(plain, inputs, torch.float64)):
+            self.assert_close(values, expected, tolerance)
+
+    def assert_normed_convolution(self, images, outputs, stride=1, tolerance=1e-5):
+        weights = torch.randn(outputs, images.shape[1], 3, 3)
+        plan = Plan.of(images.shape[1], outputs, (3, 3), (stride, stride))
+        stored = torch.zeros(2, outputs), torch.zeros(2, outputs, dtype=torch.float64)
+
+        def ours(images, weights, *affine):
+            layer = Layer(plan, (1, 1), False, Norm(*stored[0], *affine, 0.1, 1e-5))
+            return convolve(layer, images, weights, None, None)
+
+        def plain(images, weights, *affine):
+            raw = F.conv2d(images, weights, None, stride, 1)
+            return F.batch_norm(raw, *stored[1], *affine, True, 0.1, 1e-5)
+
+        inputs = images, weights, *torch.randn(2, outputs)
+        self.assert_as_in_double_precision(ours, plain, inputs, tolerance)
+        for found, expected in zip(*stored):
+            self.assert_close(found, expected, tolerance)
+
+    def test_the_resnets_layers_on_full_and_short_batches(self):
+        torch.manual_seed(0)
+        for inputs, outputs, side, stride in [(32, 32, 32, 1), (64, 128, 16, 2), (256, 256, 4, 1)]:
+            for count in (65, 64, 1):
+                with self.subTest(inputs=inputs, count=count):
+                    images = torch.randn(count, inputs, side, side).relu()
+                    self.assert_normed_convolution(images, outputs, stride)
+
+    def test_images_smaller_than_a_tile(self):
+        torch.manual_seed(0)
+        for height, width in [(1, 1), (1, 7), (2, 3)]:
+            self.assert_normed_convolution(torch.randn(9, 16, height, width), 16)
+
+    def test_a_mean_far_above_the_deviation(self):
+        """Plain sums of squares would lose the variance altogether."""
+        torch.manual_seed(0)
+        plan, (mean, variance) = Plan.of(16, 16, (3, 3), (1, 1)), torch.zeros(2, 16)
+        images, weights = torch.randn(8, 16, 12, 12), torch.randn(16, 16, 3, 3) / 12
+        layer = Layer(plan, (1, 1), False, Norm(mean, variance, None, None, 1.0, 1e-5))
+        convolve(layer, images, weights, torch.full((16,), 3000.0), None)
+        self.assert_close(variance, F.conv2d(images, weights, padding=1).var((0, 2, 3)))
+
+    def test_pooling_gives_a_tie_to_the_first(self):
+        images = torch.randint(-1, 3, (3, 21, 6, 9), generator=torch.manual_seed(0))
+        for window, stride in [((2, 3), (2, 3)), ((2, 3), (1, 2)), ((1, 1), (5, 2))]:
+            self.assert_as_in_double_precision(
+                lambda x, w=window, s=stride: max_pool(Pool(21, w, s, relu=True), x),
+                lambda x, w=window, s=stride: F.max_pool2d(x, w, s).relu(),
+                [images],
+            )
+
+    def test_a_diverged_participant_stays_diverged_through_a_relu(self):
+        layer = Layer(Plan.of(16, 16, (3, 3), (1, 1)), (1, 1), relu=True)
+        images = torch.full((1, 16, 4, 4), float("nan"))
+        self.assertTrue(convolve(layer, images, torch.ones(16, 16, 3, 3), None, None).isnan().all())
+
+    def test_what_does_not_fit_a_kernel_never_reaches_it(self):
+        layer, weights = (
+            Layer(Plan.of(16, 16, (3, 3), (1, 1)), (0, 0), False),
+            torch.ones(16, 16, 3, 3),
+        )
+        fitting = torch.ones(2, 16, 4, 4)
+        for images in (fitting[:, :8], fitting.double(), fitting[:0], fitting[..., :2]):
+            with self.assertRaisesRegex(RuntimeError, "expected float32|leaves nothing"):
+                convolve(layer, images, weights, None, None)
+        with self.assertRaisesRegex(RuntimeError, "expected float32"):
+            convolve(layer, fitting, weights, None, shortcut=fitting)
+
+
+class Choice(Case):
+    def nodes(self, settings=None, solver="solver.prototxt"):
+        workload = self.simulation(settings, solver)[0].workload
+        kept = list(workload.train.graph.losses())
+        return optimized(workload.train, kept, Target.of(workload, CPU), training=True).nodes
+
+    def test_resnet18_is_twenty_kernels_of_which_thirteen_are_winograds(self):
+        self.project(side=32, channels=3, train=40, test=5)
+        self.write("net.prototxt", resnet(18, "cifar10", False))
+        data = {"dataset": "auto", "root": "data.npz", "participants": 4, "holdout": 0}
+        nodes = self.nodes({"layers.data": data, "attack.attackers": 0})
+        left = {node.type for node in nodes if "kernel" not in node.attrs}
+        self.assertEqual(left, {"Python", "Pooling", "InnerProduct", "SoftmaxWithLoss"})
+        plans = [node.attrs["plan"] for node in nodes if "kernel" in node.attrs]
+        self.assertEqual(Counter(plan.is_winograd for plan in plans), {True: 13, False: 7})
+
+    def test_other_shapes_stay_on_pytorch(self):
+        self.project(body=small_resnet(16))
+        for options in (
+            {"group": 2},
+            {"dilation": [2], "pad": [2]},
+            {"kernel_size": [13], "pad": [6]},
+        ):
+            nodes = self.nodes({"layers.b.convolution_param": options})
+            ours = [node.name for node in nodes if "kernel" in node.attrs]
+            self.assertEqual(ours, ["stem", "a", "short"])
+        self.project(body=small_resnet(7))
+        self.assertFalse(any("kernel" in node.attrs for node in self.nodes()))
+
+    def test_the_setting_turns_every_one_off(self):
+        self.project(body=small_resnet(16), train=60)
+        ours = self.train({"rounds": 1})
+        with mock.patch.object(compiler.Kernel, "__call__", side_effect=AssertionError):
+            plain = self.train({"rounds": 1, "kernels": False})
+            self.train({"rounds": 1, "precision": "bfloat16"})
+        self.assertFalse(np.array_equal(final_weights(ours), final_weights(plain)))
+        self.assert_close(final_weights(ours), final_weights(plain))
+
+    def test_a_run_repeats_to_the_bit_whatever_the_workers_and_the_buffers_held(self):
+        self.project(body=small_resnet(20), side=9)
+        lent = buffers._lent
+
+        def dirty(size):
+            values = lent(size)
+            values[:] = np.nan
+            return values
+
+        with mock.patch.object(buffers, "_lent", dirty):
+            alone = self.train({"rounds": 2})
+        self.assertTrue(np.isfinite(final_weights(alone)).all())
+        self.assert_same_run(self.train({"rounds": 2}, workers=2), alone)
+
+
+POOL = """
+import torch
+from fedcaffe.engines.pytorch.kernels import compiler
+from fedcaffe.engines.pytorch.kernels.pooling import Pool, max_pool
+
+compile_anew = compiler._compiled
+compiler._compiled = lambda module: print("compiled") or compile_anew(module)
+print(max_pool(Pool(16, (2, 2), (2, 2), False), torch.arange(64.0).view(1, 16, 2, 2)).sum().item())
+"""
+POOLED = f"{float(sum(range(3, 64, 4)))}\n"
+
+
+class Cache(Case):
+    def pooled(self, cache):
+        result = python("-c", POOL, env={"FEDCAFFE_CACHE": cache})
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return result.stdout
+
+    def test_workers_that_start_together_leave_one_whole_file_and_a_damaged_one_is_replaced(self):
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), "FEDCAFFE_CACHE": "cache"}
+        command, options = [sys.executable, "-c", POOL], {"stdout": subprocess.PIPE, "text": True}
+        for worker in [subprocess.Popen(command, env=environment, **options) for _ in range(3)]:
+            self.assertTrue(worker.communicate()[0].endswith(POOLED))
+        (file,) = Path("cache/kernels").iterdir()
+        self.assertEqual(self.pooled("cache"), POOLED)
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-100])
+        self.assertEqual(self.pooled("cache"), f"compiled\n{POOLED}")
+        self.assertEqual(file.read_bytes(), whole)
+
+    def test_a_cache_that_cannot_be_written_only_costs_time(self):
+        self.write("file", "")
+        self.assertEqual(self.pooled("file/cache"), f"compiled\n{POOLED}")
+
+
+class Buffers(Case):
+    def test_memory_is_lent_again_only_when_every_view_of_it_is_gone(self):
+        buffers.release()
+        images = buffers.empty_images(2, 16, 4, 4)
+        address, view = images.data_ptr(), images.detach()[1].numpy()[3:]
+        del images
+        gc.collect()
+        other = buffers.empty(512)
+        self.assertNotEqual(other.data_ptr(), address)
+        del view
+        self.assertEqual(buffers.empty(300).data_ptr(), address)
+        self.assertEqual(address % 64, 0)
