@@ -67,5 +67,5 @@ test-gpu: caffe
 else
 test-gpu: torch
 	FEDCAFFE_TEST_GPU=0 "$(TORCH_PYTHON)" -m pytest tests/gpu
-	"$(TORCH_PYTHON)" -m benchmarks $(if $(DATA),--data "$(DATA)") gpu
+	"$(TORCH_PYTHON)" -m benchmarks $(if $(DATA),--data "$(DATA)") --passes 1 gpu
 endif

@@ -1,4 +1,4 @@
-"""python -m benchmarks [--data DIR] [mnist cifar10 overhead population aggregation gpu]"""
+"""python -m benchmarks [--data DIR] [--passes N] [mnist cifar10 overhead population aggregation gpu]"""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ import torch
 from tabulate import tabulate
 
 from benchmarks import aggregation, work
-from benchmarks.child import measure
+from benchmarks.child import Measured, measure
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.machine import cores
 
 CAFFE_PYTHON = shutil.which(os.environ.get("CAFFE_PYTHON") or ".caffe/bin/python")
 PARTS = ("mnist", "cifar10", "overhead", "population", "aggregation")
+STAGES = ("Training, s", "Evaluation, s", "Round, s")
 
 
 def show(title: str, header: list[str], rows: Any) -> None:
@@ -38,22 +39,26 @@ def multiply_rate(device: str) -> float:
 
 
 def cpu_contenders() -> dict[str, dict[str, Any]]:
-    ours, count = {"function": "ours.rounds"}, cores()
+    count = cores()
+    ours = {"function": "ours.rounds", "engine": "torch", "workers": count}
+    tuned = {"function": "peers.plain_loop", "channels_last": True}
     contenders: dict[str, dict[str, Any]] = {
-        "torch engine": {**ours, "engine": "torch", "workers": count},
+        "torch engine": ours,
+        "torch engine, kernels: false": {**ours, "kernels": False},
         "plain loop": {"function": "peers.plain_loop"},
-        "pfl, 1 process": {"function": "peers.pfl"},
-        f"pfl, {count} processes": {"function": "peers.pfl", "ranks": count},
-        "plain loop, channels-last": {"function": "peers.plain_loop", "channels_last": True},
-        f"pfl, {count} processes, channels-last": {
+        f"channels-last, {count} threads": tuned,
+        f"channels-last, {count} processes": {**tuned, "ranks": count},
+        f"pfl, channels-last, {count} processes": {
+            **tuned,
             "function": "peers.pfl",
             "ranks": count,
-            "channels_last": True,
         },
     }
-    for workers in (1, count) if CAFFE_PYTHON else ():
-        caffe = {**ours, "python": CAFFE_PYTHON, "engine": "caffe", "workers": workers}
-        contenders[f"real Caffe, {workers} worker{'s' * (workers > 1)}"] = caffe
+    if shutil.which(os.environ.get("CXX", "g++")):
+        compiled = {**tuned, "ranks": count, "compiled": True}
+        contenders[f"torch.compile, channels-last, {count} processes"] = compiled
+    if CAFFE_PYTHON:
+        contenders["real Caffe"] = {**ours, "python": CAFFE_PYTHON, "engine": "caffe"}
     return contenders
 
 
@@ -73,37 +78,48 @@ def gpu_contenders() -> dict[str, dict[str, Any]]:
     }
 
 
-def compare(workload: str, data: str | None, contenders: dict[str, Any], device: str) -> None:
+def compare(
+    workload: str, data: str | None, contenders: dict[str, Any], device: str, passes: int
+) -> None:
+    """Contenders take turns, so that a slow spell of the machine falls on all of them."""
     trained, evaluated, operations = work.size_of_a_round(
         work.simulation_of(workload, data, Engine("torch"))
     )
-    rate, rows = multiply_rate(device), []
-    for name, arguments in contenders.items():
-        measured = measure(**arguments, workload=workload, data=data)
-        training, evaluation = np.mean(measured.result, axis=0)
-        whole = training + evaluation
-        rows.append(
-            [name, training, evaluation, whole, 100 * operations / whole / rate, *measured[1:]]
-        )
-    header = [
-        "",
-        "Training, s",
-        "Evaluation, s",
-        "Round, s",
-        "Multiply rate, %",
-        "Process, GB",
-        "All, GB",
-    ]
+    rate = multiply_rate(device)
+    measured: dict[str, list[Measured]] = {name: [] for name in contenders}
+    for _ in range(passes):
+        for name, arguments in contenders.items():
+            measured[name].append(measure(**arguments, workload=workload, data=data))
+    seconds = {name: _seconds(results) for name, results in measured.items()}
+    rows = []
+    for name, results in measured.items():
+        medians = np.median(seconds[name], axis=0)
+        memory = np.max([result[1:] for result in results], axis=0)
+        rows.append([name, *medians, 100 * operations / medians[-1] / rate, *memory])
+    header = ["", *STAGES, "Multiply rate, %", "Process, GB", "All, GB"]
     title = f"{workload}: {trained:,.0f} images trained on, {evaluated:,} evaluated"
     show(f"{title}; {device} multiplies at {rate / 1e9:,.0f} GFLOP/s", header, rows)
+    if device == "cpu":
+        peers = [seconds[name] for name in seconds if "peers" in contenders[name]["function"]]
+        ratios = np.min(peers, axis=0) / seconds["torch engine"]
+        overall = np.median(peers, axis=1).min(axis=0) / np.median(seconds["torch engine"], axis=0)
+        rows = [[f"pass {number}", *row] for number, row in enumerate(ratios, 1)]
+        header = ["", "Training", "Evaluation", "Round"]
+        show("Times as fast as the fastest peer", header, [*rows, ["of the medians", *overall]])
 
 
-def run(part: str, data: str | None) -> None:
+def _seconds(results: list[Measured]) -> np.ndarray:
+    """For each pass, the mean of each stage."""
+    means = np.mean([result.result for result in results], axis=1)
+    return np.column_stack([means, means.sum(axis=1)])
+
+
+def run(part: str, data: str | None, passes: int) -> None:
     if part in ("mnist", "cifar10"):
-        compare(part.replace("10", "10-slice"), data, cpu_contenders(), "cpu")
+        compare(part.replace("10", "10-slice"), data, cpu_contenders(), "cpu", passes)
     elif part == "gpu":
         for workload in ("mnist", "cifar10"):
-            compare(workload, data, gpu_contenders(), "cuda")
+            compare(workload, data, gpu_contenders(), "cuda", passes)
     elif part == "overhead" and CAFFE_PYTHON:
         (whole, bare), memory, _ = measure("ours.overhead", CAFFE_PYTHON, data=data)
         header = ["Round, s", "solver.step and forward, s", "Ratio", "Process, GB"]
@@ -122,9 +138,10 @@ def run(part: str, data: str | None) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--data")
+    parser.add_argument("--passes", type=int, default=3)
     parser.add_argument("parts", nargs="*", default=PARTS)
     options = parser.parse_args()
     for unknown in set(options.parts) - {*PARTS, "gpu"}:
         parser.error(f"no benchmark '{unknown}'")
     for part in options.parts:
-        run(part, options.data)
+        run(part, options.data, options.passes)

@@ -40,10 +40,22 @@ class _Setting:
         laid_out = torch.from_numpy(images).to(self.device, memory_format=self.layout)
         return laid_out, torch.from_numpy(labels).to(self.device)
 
+    def dealt(self, ids: list[int], ranks: int) -> list[list[int]]:
+        """The largest first, each to the rank with the fewest images so far."""
+        sizes = self.simulation.roster.sizes
+        hands: list[list[int]] = [[] for _ in range(ranks)]
+        for id in sorted(ids, key=lambda id: -sizes[id]):
+            min(hands, key=lambda hand: sizes[hand].sum()).append(id)
+        return hands
+
     def now(self) -> float:
         if self.device == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()
+
+
+def _rank() -> tuple[int, int]:
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def plain_loop(
@@ -52,19 +64,25 @@ def plain_loop(
     channels_last: bool = False,
     gpu: bool = False,
     precision: str = "float32",
+    compiled: bool = False,
 ) -> list[tuple[float, float]]:
+    """In one process, or as one of several ranks where the environment says so."""
+    rank, ranks = _rank()
+    if ranks > 1:
+        torch.distributed.init_process_group("gloo")
     backends: Any = torch.backends
     rounding = "ieee" if precision == "float32" else "tf32"
     backends.cuda.matmul.fp32_precision = backends.cudnn.conv.fp32_precision = rounding
     autocast = partial(torch.autocast, "cuda", torch.bfloat16, enabled=precision == "bfloat16")
     setting = _Setting(workload, data, "cuda" if gpu else "cpu", channels_last)
     simulation, net, times = setting.simulation, setting.net, []
+    forward = torch.compile(net) if compiled else net
     for round in work.rounds(gpu):
         started, ids = setting.now(), work.cohort(simulation, round)
         start = {key: value.clone() for key, value in net.state_dict().items()}
         mean = {key: torch.zeros_like(value, dtype=torch.float32) for key, value in start.items()}
         net.train()
-        for images, labels in map(setting.shares.__getitem__, ids):
+        for images, labels in map(setting.shares.__getitem__, setting.dealt(ids, ranks)[rank]):
             net.load_state_dict(start)
             optimizer = torch.optim.SGD(
                 net.parameters(), simulation.workload.rule.base_lr, **setting.sgd
@@ -73,18 +91,25 @@ def plain_loop(
                 for rows in torch.randperm(len(labels), device=setting.device).split(64):
                     optimizer.zero_grad()
                     with autocast():
-                        loss = F.cross_entropy(net(images[rows]), labels[rows])
+                        loss = F.cross_entropy(forward(images[rows]), labels[rows])
                     loss.backward()
                     optimizer.step()
             for key, value in net.state_dict().items():
                 mean[key] += value / len(ids)
+        if ranks > 1:
+            sums = [torch.distributed.all_reduce(value, async_op=True) for value in mean.values()]
+            for pending in sums:
+                pending.wait()
         net.load_state_dict(mean)
         trained = setting.now()
         net.eval()
         with torch.inference_mode(), autocast():
-            for images, labels in setting.tests:
-                logits = torch.cat([net(batch) for batch in images.split(setting.test_batch)])
+            for pair in setting.tests:
+                images, labels = (values.chunk(ranks)[rank] for values in pair)
+                logits = torch.cat([forward(batch) for batch in images.split(setting.test_batch)])
                 F.cross_entropy(logits, labels).item(), (logits.argmax(1) == labels).sum().item()
+        if ranks > 1:
+            torch.distributed.barrier()
         times.append((trained - started, setting.now() - trained))
     return work.timed(times)
 
@@ -103,7 +128,7 @@ def pfl(workload: str, data: str | None, channels_last: bool = False) -> list[tu
     setting = _Setting(workload, data, "cpu", channels_last)
     simulation, times, marks = setting.simulation, [], [time.perf_counter()]
     net: Any = setting.net
-    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank, ranks = _rank()
 
     @torch.no_grad()
     def metrics(images: Tensor, labels: Tensor) -> dict[str, Any]:

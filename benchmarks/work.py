@@ -9,17 +9,18 @@ import numpy as np
 
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
+from fedcaffe.engines.machine import cores
 from fedcaffe.nets.workload import Side
 from fedcaffe.simulation.evaluation import measured_images, measured_parts
 from fedcaffe.simulation.setup import Simulation, prepare
 from layers.poison import Poisoner
 
-# A full CIFAR round takes minutes on two cores, so the CPU's is a slice of one.
+# A full CIFAR round takes peers minutes, so the CPU's is a slice: a participant for each core.
 _CIFAR_SLICE = {
-    "layers.data": {"partition": "equal", "participants": 390, "holdout": 80},
-    "cohort": 4,
+    "layers.data": {"partition": "equal", "participants": 97, "holdout": 336},
+    "cohort": cores(),
     "local_epochs": 1,
-    "evaluation.images": 200,
+    "evaluation.images": 400,
 }
 WORKLOADS: dict[str, tuple[str, dict[str, Any]]] = {
     "mnist": ("mnist", {}),
