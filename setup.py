@@ -18,7 +18,7 @@ setup(
     package_data={
         "fedcaffe": ["py.typed"],
         "fedcaffe.nets": ["schema.txt"],
-        "fedcaffe.prototxt": ["*/*.prototxt", "*/*.yaml"],
+        "fedcaffe.prototxt": ["*/*.prototxt", "*/*.yaml", "*/*.safetensors"],
         "fedcaffe.runs.report": ["page.html"],
         "layers": ["py.typed"],
         "layers.datasets": ["mnist_sample.*"],

@@ -1,4 +1,7 @@
-"""python -m benchmarks [--data DIR] [--passes N] [mnist cifar10 overhead population aggregation gpu]"""
+"""python -m benchmarks [--data DIR] [--passes N] [PART ...]
+
+The parts are mnist, cifar10, overhead, population, aggregation and gpu.
+"""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@ import logging
 from argparse import Namespace
 from pathlib import Path
 
+import numpy as np
 from tabulate import tabulate
 
 from fedcaffe.config import presets
@@ -126,6 +127,10 @@ def export(options: Namespace) -> None:
     with Engine(options.engine) as engine:
         layout = prepare(stored_project(run.path, options.data), engine).workload.layout
     weights = layout.from_blobs(read_blobs(run.path / FINAL), run.path / FINAL)
+    if options.half:
+        fits = np.abs(weights).max() <= np.finfo(np.float16).max
+        require(fits, f"{run.path}: its model has values that half precision cannot hold")
+        weights = weights.astype(np.float16)
     save_arrays(file, to_state_dict(weights, layout))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Mapping
 
 import numpy as np
-import safetensors
+import safetensors.numpy
 
 from layers.settings import InputError
 
@@ -77,5 +77,8 @@ def load_arrays(path: Path) -> Any:
 
 
 def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    if path.suffix == ".safetensors":
+        path.write_bytes(safetensors.numpy.save(dict(arrays)))
+        return
     torch = _torch(path)
     torch.save({key: torch.tensor(values) for key, values in arrays.items()}, path)
