@@ -34,6 +34,13 @@ def read_weights(net: Any, layout: Layout) -> np.ndarray:
     return layout.from_blobs(blobs, "the net")
 
 
+def _freeze_statistics(net: Message) -> None:
+    """Caffe does this to a net that it reads from a file, and aborts on one inside a solver."""
+    for layer in net.layer:
+        for blob in layer.param if layer.type == "BatchNorm" else ():
+            blob.lr_mult = 0
+
+
 def _add_extra_loss(net: Message, side: Side, taps: tuple[str, ...]) -> None:
     bottoms = [blob_name(value) for value in (*map(side.value_of, taps), side.labels)]
     layer = net.layer.add(name=_EXTRA_LOSS, type="Python", bottom=bottoms, top=[_EXTRA_LOSS])
@@ -71,6 +78,7 @@ class Solver:
         for field in _DRIVERS_FIELDS:
             settings.ClearField(field)
         parse(workload.train.text, settings.net_param, "the net")
+        _freeze_statistics(settings.net_param)
         if taps:
             _add_extra_loss(settings.net_param, workload.train, taps)
         settings.snapshot_prefix = str(prefix)
