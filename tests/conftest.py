@@ -9,7 +9,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from fedcaffe.engines.availability import has_torch, real_caffe
+from fedcaffe.engines.availability import has, real_caffe
 
 os.environ["FEDCAFFE_CACHE"] = tempfile.mkdtemp(prefix="fedcaffe-tests-")
 atexit.register(shutil.rmtree, os.environ["FEDCAFFE_CACHE"], ignore_errors=True)
@@ -30,7 +30,7 @@ if REQUIRE_CAFFE and sys.executable == os.environ.get("CAFFE_PYTHON") and not re
 
 collect_ignore = [
     *([] if real_caffe() else ["engines/real_caffe"]),
-    *([] if has_torch() and not real_caffe() else ["engines/pytorch", "engines/agreement"]),
+    *([] if has("torch") and not real_caffe() else ["engines/pytorch", "engines/agreement"]),
     *([] if os.environ.get("FEDCAFFE_TEST_GPU") else ["gpu"]),
 ]
 

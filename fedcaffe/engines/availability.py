@@ -32,5 +32,5 @@ def caffe_has_cuda() -> bool:
     return not psutil.MACOS and any("cublas" in m.path for m in psutil.Process().memory_maps())
 
 
-def has_torch() -> bool:
-    return importlib.util.find_spec("torch") is not None
+def has(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None

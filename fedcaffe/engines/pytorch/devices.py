@@ -70,13 +70,16 @@ def upload(values: np.ndarray, device: torch.device) -> Tensor:
 
 
 @contextmanager
-def one_thread() -> Iterator[None]:
-    before = torch.get_num_threads()
+def own_defaults() -> Iterator[None]:
+    """One thread and float32, whatever the program that calls us has set."""
+    threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
     torch.set_num_threads(1)
+    torch.set_default_dtype(torch.float32)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(threads)
+        torch.set_default_dtype(dtype)
 
 
 @contextmanager

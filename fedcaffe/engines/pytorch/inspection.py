@@ -27,7 +27,7 @@ class Inspector:
         self._seed, self._device = workload.seed, device
         self._target = devices.Target.of(workload, device)
         self._packing = packing_for(workload.layout, device)
-        self._programs: dict[tuple[str, ...], Program] = {}
+        self._programs: dict[tuple[tuple[str, ...], bool], Program] = {}
 
     def inspect(self, weights: Tensor, inspection: Inspection) -> list[np.ndarray]:
         torch.manual_seed(self._seed)
@@ -43,10 +43,12 @@ class Inspector:
 
     def _forward(self, weights: Tensor, inspection: Inspection) -> dict[str, Tensor]:
         side, taps = self._side, inspection.taps
-        if taps not in self._programs:
-            kept = [side.logits, *taps]
-            self._programs[taps] = Program(side, kept, self._target, TEST)
-        program = self._programs[taps]
+        # Winograd's rounding breaks the ties of a max pool, and a pixel's gradient depends on them.
+        kernels = self._target.kernels and not inspection.goes_backward
+        if (taps, kernels) not in self._programs:
+            target = self._target._replace(kernels=kernels)
+            self._programs[taps, kernels] = Program(side, [side.logits, *taps], target, TEST)
+        program = self._programs[taps, kernels]
         views = self._packing.views(self._packing.pack(weights.clone()))
         params = evaluation_params(program.graph, views)
         images = torch.tensor(inspection.images, device=self._device, requires_grad=True)

@@ -16,13 +16,17 @@ from fedcaffe.nets.table import describe
 from fedcaffe.nets.workload import Workload
 
 _SOLVERS = ("SGD", "Nesterov", "Adam")
+_PACKAGES = {"torch": "PyTorch", "llvmlite": "the compiler of the torch engine's kernels"}
 
 
 class PyTorch(Kind):
     name, aborts, prefers_gpus = "torch", False, True
 
     def lack(self) -> str | None:
-        return None if availability.has_torch() else "PyTorch is not installed (pip install torch)"
+        for package, name in _PACKAGES.items():
+            if not availability.has(package):
+                return f"{name} is not installed (pip install {package})"
+        return None
 
     def check(self, workload: Workload) -> None:
         solver = workload.rule.type
@@ -46,7 +50,7 @@ class PyTorch(Kind):
         from fedcaffe.engines.pytorch import devices, stand_in
 
         stand_in.install(force=True)
-        exits.enter_context(devices.one_thread())
+        exits.enter_context(devices.own_defaults())
         return stand_in
 
     def version(self) -> str:

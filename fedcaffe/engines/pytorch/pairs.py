@@ -21,7 +21,7 @@ def rewrite_pairs(graph: Graph, kept: Iterable[str], rewrite: Pair) -> Graph:
         firsts = [makers[value] for value in node.inputs if is_plain and reads[value] == 1]
         replacement: Sequence[Node] = [node]
         for first in firsts:
-            if len(first.outputs) == 1 and (rewritten := rewrite(first, node)):
+            if _can_move(first, nodes) and (rewritten := rewrite(first, node)):
                 nodes.remove(first)
                 replacement = rewritten
                 break
@@ -29,6 +29,13 @@ def rewrite_pairs(graph: Graph, kept: Iterable[str], rewrite: Pair) -> Graph:
             nodes.append(new)
             makers.update(dict.fromkeys(new.outputs, new))
     return replace(graph, nodes=tuple(nodes))
+
+
+def _can_move(node: Node, nodes: list[Node]) -> bool:
+    """To the end. Layers that share running statistics must move them in the order written."""
+    passed = nodes[nodes.index(node) + 1 :]
+    shares = any(set(node.params) & set(other.params) for other in passed)
+    return len(node.outputs) == 1 and not shares
 
 
 def is_relu(node: Node) -> bool:

@@ -25,13 +25,17 @@ def _fuse_scale(first: Node, second: Node) -> list[Node] | None:
     return [replace(first, outputs=second.outputs, params=first.params + second.params)]
 
 
+def _before_relu(value: str) -> str:
+    return f"{value}, before its ReLU"
+
+
 def _pool_first(first: Node, second: Node) -> list[Node] | None:
     """max(relu(x)) = relu(max(x)), and the second has fewer values to rectify."""
     if not (is_relu(first) and second.type == "Pooling" and second.attrs["method"] == "MAX"):
         return None
     if any(step > size for step, size in zip(second.attrs["stride"], second.attrs["extent"])):
         return None  # A window may be empty.
-    between = (f"{second.outputs[0]}, before its ReLU",)
+    between = (_before_relu(second.outputs[0]),)
     return [
         replace(second, inputs=first.inputs, outputs=between, propagate_down=first.propagate_down),
         replace(first, inputs=between, outputs=second.outputs, propagate_down=()),
@@ -61,7 +65,10 @@ def optimized(side: Side, kept: Sequence[str], target: Target, training: bool) -
     moving = [node for node in side.graph.nodes if node.type == "BatchNorm" and training]
     graph = side.graph.leading_to(kept, also=[*side.user_layers(), *moving])
     graph = rewrite_pairs(graph, kept, _fuse_scale)
-    graph = replace(graph, nodes=tuple(_lowered(node, target) for node in graph.nodes))
+    pooled = [node.outputs[0] for node in graph.nodes if node.type == "Pooling"]
+    shapes = {**graph.shapes, **{_before_relu(value): graph.shapes[value] for value in pooled}}
+    nodes = tuple(_lowered(node, target) for node in graph.nodes)
+    graph = replace(graph, nodes=nodes, shapes=shapes)
     for rewrite in [*([] if training else [_fold]), _pool_first, _overwrite]:
         graph = rewrite_pairs(graph, kept, rewrite)
     return fusion.fused(graph, kept) if target.kernels else graph

@@ -130,6 +130,17 @@ class Kernels(AgreementCase):
             self.add_project(f"net{seed}", random_body(seed), *sizes)
         self.assert_engines_agree()
 
+    def test_layers_that_share_statistics_move_them_in_the_order_written(self):
+        shared = 'param { name: "mean" } param { name: "variance" } param { name: "count" }'
+        body = ""
+        for name in "ab":
+            body += convolution(name, "data", 16, "kernel_size: 3", "bias_term: false")
+            options = f"{shared} batch_norm_param {{ moving_average_fraction: 0.5 }}"
+            body += layer("BatchNorm", options, name, name, f"{name}n")
+        body += layer("Eltwise", "", "a b", "sum", "sum") + dense("fc", "sum", 4)
+        self.add_project("net", body, 4, 4, 6, 6)
+        self.assert_engines_agree()
+
     def test_blank_pixels_and_a_bias_of_zero_pass_no_gradient(self):
         same = "kernel_size: 3 pad: 1"
         body = convolution("a", "data", 16, same, "") + relu("a")

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from fedcaffe.engines import availability
 from fedcaffe.engines.pytorch.devices import Target
 from fedcaffe.engines.pytorch.kernels import buffers, compiler
 from fedcaffe.engines.pytorch.kernels.convolution import Layer, convolve
@@ -19,8 +20,11 @@ from fedcaffe.engines.pytorch.kernels.normalization import Norm
 from fedcaffe.engines.pytorch.kernels.plans import Plan
 from fedcaffe.engines.pytorch.kernels.pooling import Pool, max_pool
 from fedcaffe.engines.pytorch.rewrite import optimized
+from fedcaffe.engines.tasks import Inspection
 from fedcaffe.nets.resnet import resnet
+from tests.engines.agreement import cases
 from tests.engines.agreement.test_agreement import small_resnet
+from tests.engines.agreement.test_kernels import convolution, dense, relu
 from tests.support import ROOT, Case, final_weights, python
 
 CPU = torch.device("cpu")
@@ -79,6 +83,13 @@ class Arithmetic(Case):
         convolve(layer, images, weights, torch.full((16,), 3000.0), None)
         self.assert_close(variance, F.conv2d(images, weights, padding=1).var((0, 2, 3)))
 
+    def test_a_first_pixel_far_from_the_rest(self):
+        torch.manual_seed(0)
+        images = torch.randn(64, 16, 32, 32)
+        images[0, :, 0, 0] = 1000
+        for stride in (1, 2):
+            self.assert_normed_convolution(images, 16, stride, tolerance=1e-4)
+
     def test_pooling_gives_a_tie_to_the_first(self):
         images = torch.randint(-1, 3, (3, 21, 6, 9), generator=torch.manual_seed(0))
         for window, stride in [((2, 3), (2, 3)), ((2, 3), (1, 2)), ((1, 1), (5, 2))]:
@@ -93,6 +104,11 @@ class Arithmetic(Case):
         images = torch.full((1, 16, 4, 4), float("nan"))
         self.assertTrue(convolve(layer, images, torch.ones(16, 16, 3, 3), None, None).isnan().all())
 
+    def test_a_pool_keeps_a_nan_wherever_it_lies(self):
+        images = torch.zeros(4, 16, 4).where(torch.eye(4)[:, None] == 0, float("nan"))
+        pooled = max_pool(Pool(16, (2, 2), (2, 2), relu=False), images.view(4, 16, 2, 2))
+        self.assertTrue(pooled.isnan().all())
+
     def test_what_does_not_fit_a_kernel_never_reaches_it(self):
         layer, weights = (
             Layer(Plan.of(16, 16, (3, 3), (1, 1)), (0, 0), False),
@@ -104,6 +120,8 @@ class Arithmetic(Case):
                 convolve(layer, images, weights, None, None)
         with self.assertRaisesRegex(RuntimeError, "expected float32"):
             convolve(layer, fitting, weights, None, shortcut=fitting)
+        with self.assertRaisesRegex(TypeError, "reads float32, not torch.float16"):
+            convolve(layer, fitting, weights.half(), None, None)
 
 
 class Choice(Case):
@@ -143,6 +161,43 @@ class Choice(Case):
             self.train({"rounds": 1, "precision": "bfloat16"})
         self.assertFalse(np.array_equal(final_weights(ours), final_weights(plain)))
         self.assert_close(final_weights(ours), final_weights(plain))
+
+    def assert_kernels_change_nothing(self):
+        ours, plain = (self.train({"rounds": 1, "kernels": on}) for on in (True, False))
+        self.assert_close(final_weights(ours), final_weights(plain))
+
+    def test_two_pools_after_a_relu(self):
+        pool = "pooling_param { kernel_size: 2 stride: 2 }"
+        body = convolution("a", "data", 16, "kernel_size: 3 pad: 1") + relu("a")
+        body += cases.layer("Pooling", pool, "a", "b", "b") + cases.layer(
+            "Pooling", pool, "b", "c", "c"
+        )
+        self.project(body=body + dense("fc", "c", 4))
+        self.assert_kernels_change_nothing()
+
+    def test_the_gradient_of_a_flat_image_follows_the_pools_rule_for_ties(self):
+        same, pool = "kernel_size: 3 pad: 1", "pooling_param { kernel_size: 2 stride: 2 }"
+        body = convolution("a", "data", 16, same) + convolution("b", "a", 16, same)
+        self.project(body=body + cases.layer("Pooling", pool, "b", "c", "c") + dense("fc", "c", 4))
+        found = []
+        for kernels in (True, False):
+            simulation, engine = self.simulation({"kernels": kernels})
+            taps = simulation.workload.test.data_layer.outputs[:1]
+            flat = Inspection(np.full((2, 1, 8, 8), 0.3, np.float32), taps, labels=np.arange(2))
+            found += engine.inspect(simulation.initial_weights(), flat)
+        self.assert_close(*found)
+
+    def test_a_program_whose_default_type_is_double_gets_the_same_run(self):
+        self.project(body=small_resnet(16), train=60)
+        expected = self.train({"rounds": 2})
+        self.addCleanup(torch.set_default_dtype, torch.float32)
+        torch.set_default_dtype(torch.float64)
+        self.assert_close(final_weights(self.train({"rounds": 2})), final_weights(expected))
+
+    def test_a_missing_compiler_is_named(self):
+        with mock.patch.object(availability, "has", lambda package: package != "llvmlite"):
+            command = ["check", "--solver", "demo", "--engine", "torch"]
+            self.assert_refused(command, "pip install llvmlite")
 
     def test_a_run_repeats_to_the_bit_whatever_the_workers_and_the_buffers_held(self):
         self.project(body=small_resnet(20), side=9)

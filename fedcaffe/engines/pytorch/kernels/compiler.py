@@ -7,14 +7,13 @@ import hashlib
 import tempfile
 import threading
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
 import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
-from torch import Tensor
+from torch import Tensor, float32
 
 from fedcaffe.engines.pytorch.kernels.emitter import FLOAT, INTEGER, POINTER, Code
 from fedcaffe.engines.pytorch.kernels.processor import processor
@@ -22,6 +21,10 @@ from layers.datasets.cache import cache_folder
 
 _DIGEST_BYTES = 32
 _COMPILING = threading.Lock()
+
+# Read on import, or an upgrade during a run would store the old code under the new one's name.
+_SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCE_DIGEST = hashlib.sha256(llvmlite.__version__.encode() + _SOURCES).hexdigest()
 
 _Loaded = tuple[Callable[..., None], llvm.ExecutionEngine]
 """A function, and what owns its code."""
@@ -66,7 +69,7 @@ class Kernel:
 
     def _load(self, signature: Any) -> _Loaded:
         name, slots = self._write.__name__, list(_slots(signature))
-        identity = repr((self._write.__module__, name, signature, processor(), _source_digest()))
+        identity = repr((self._write.__module__, name, signature, processor(), _SOURCE_DIGEST))
         file = cache_folder() / "kernels" / f"{hashlib.sha256(identity.encode()).hexdigest()}.o"
         machine_code = _read(file)
         if machine_code is None:
@@ -101,6 +104,8 @@ def _signature(arguments: tuple[Any, ...], values: list[Any]) -> Any:
         elif isinstance(item, tuple):
             item = _signature(item, values)
         elif isinstance(item, Tensor):
+            if item.dtype != float32:
+                raise TypeError(f"a kernel reads float32, not {item.dtype}")
             values.append(item.data_ptr())
             item = _ADDRESS
         items.append(item)
@@ -137,12 +142,6 @@ def _compiled(module: ir.Module) -> bytes:
     passes.add_simplify_cfg_pass()
     passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return bytes(machine.emit_object(parsed))
-
-
-@lru_cache(maxsize=None)
-def _source_digest() -> str:
-    sources = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
-    return hashlib.sha256(b"".join([llvmlite.__version__.encode(), *sources])).hexdigest()
 
 
 def _read(file: Path) -> bytes | None:

@@ -58,7 +58,7 @@ class _Convolution(torch.autograd.Function):
             blocks, pixels = plan.blocks(frame), frame.pixels
             raw = buffers.empty_images(*shape)
             table = buffers.zeros(len(Statistics._fields), plan.outputs)
-            moments = Moments(buffers.zeros(plan.outputs), buffers.zeros(blocks, 2, plan.outputs))
+            moments = buffers.zeros(blocks, len(Moments._fields), plan.outputs)
             passes.forward(*operands, Ending(bias, moments), raw)
             normalization.summarize(plan, moments, blocks, pixels, layer.norm, table)
             normalization.normalize(plan, pixels, raw, table, shortcut, layer.relu, outputs)

@@ -73,6 +73,9 @@ class Value:
     def __and__(self, other: Value) -> Value:
         return self._new(self._builder.and_(self.raw, other.raw))
 
+    def __or__(self, other: Value) -> Value:
+        return self._new(self._builder.or_(self.raw, other.raw))
+
     def __gt__(self, other: Value | float) -> Value:
         compare = self._builder.fcmp_ordered if self._is_vector else self._builder.icmp_signed
         return self._new(compare(">", self.raw, self._like(other)))
@@ -85,6 +88,9 @@ class Value:
 
     def equals(self, other: Index) -> Value:
         return self._new(self._builder.icmp_signed("==", self.raw, self._like(other)))
+
+    def is_nan(self) -> Value:
+        return self._new(self._builder.fcmp_unordered("uno", self.raw, self.raw))
 
     def is_index_in(self, size: Index) -> Value:
         return self._new(self._builder.icmp_unsigned("<", self.raw, self._like(size)))

@@ -17,10 +17,18 @@ _CHUNK_FLOATS = 2048
 
 
 class Moments(NamedTuple):
-    origin: Any
-    """Each channel's first value. Sums are taken around it, or a large mean would drown them."""
-    sums: Any
-    """(blocks, 2, channels): of the distances from it, and of their squares."""
+    """Some channels of one block's rows, in a table that has these for every block."""
+
+    origin: Value
+    """The block's first value. Sums are taken around it, or a large mean would drown them."""
+    pixels: Value
+    total: Value
+    squares: Value
+
+    @classmethod
+    def places(cls, table: Value, block: Value, channels: int) -> Moments:
+        rows = len(cls._fields)
+        return cls(*(table + (block * rows + row) * channels for row in range(rows)))
 
 
 class Norm(NamedTuple):
@@ -81,22 +89,31 @@ def _chunks(code: Code, channels: int, pixels: Value) -> Iterator[tuple[Value, V
             yield first * channels + channel, (pixels - first).at_most(size), channel, width
 
 
+def _merged(
+    code: Code, moments: Value, blocks: Value, channels: int, width: int
+) -> tuple[Value, Value]:
+    """The mean and the variance of all blocks, by Chan, Golub and LeVeque's rule."""
+    seen, mean, spread = (code.variable(code.vector(0, width)) for _ in range(3))
+    for block in code.loop(blocks):
+        own = Moments(*(place.load(width) for place in Moments.places(moments, block, channels)))
+        distance = own.total / own.pixels
+        gap = own.origin - mean.get() + distance
+        move = gap * (own.pixels / (seen.get() + own.pixels))
+        spread.set(spread.get() + (own.squares - own.total * distance) + gap * move * seen.get())
+        mean.set(mean.get() + move)
+        seen.set(seen.get() + own.pixels)
+    return mean.get(), (spread.get() / seen.get()).rectified()
+
+
 @Kernel
 def summarize(
-    code: Code, plan: Plan, moments: Moments, blocks: Value, pixels: Value, norm: Norm, table: Value
+    code: Code, plan: Plan, moments: Value, blocks: Value, pixels: Value, norm: Norm, table: Value
 ) -> None:
     """Fill the table, and move the stored statistics."""
     channels = plan.outputs
     for channel, width in code.spans(channels, processor().width):
-        total, squares = (code.variable(code.vector(0, width)) for _ in range(2))
-        for block in code.loop(blocks):
-            sums = moments.sums + block * 2 * channels + channel
-            total.set(total.get() + sums.load(width))
-            squares.set(squares.get() + (sums + channels).load(width))
+        mean, variance = _merged(code, moments + channel, blocks, channels, width)
         count = pixels.spread(width)
-        distance = total.get() / count
-        mean = (moments.origin + channel).load(width) + distance
-        variance = (squares.get() / count - distance * distance).rectified()
         precision = code.vector(1, width) / (variance + norm.eps.spread(width)).sqrt()
         gain = 1 if norm.gain is None else (norm.gain + channel).load(width)
         shift = code.vector(0, width) if norm.shift is None else (norm.shift + channel).load(width)

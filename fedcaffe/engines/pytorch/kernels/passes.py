@@ -16,8 +16,8 @@ from fedcaffe.engines.pytorch.kernels.products import (
     by_panels,
     flipped,
     multiply,
-    register_blocks,
     transpose,
+    turns,
 )
 from fedcaffe.engines.pytorch.kernels.tiles import Pixel, Room, Tile, Tiles
 
@@ -26,7 +26,7 @@ class Ending(NamedTuple):
     """What is done to the outputs while they are in registers, in this order. Any may be absent."""
 
     bias: Any = None
-    moments: Moments | None = None
+    moments: Any = None
     shortcut: Any = None
     relu: bool = False
 
@@ -55,7 +55,7 @@ def forward(
         count = (tiles.count - first).at_most(plan.block)
         for tile in tiles.walk(first, count):
             tiles.gather(tile, images)
-        steps = register_blocks(plan.block, plan.outputs)
+        steps = turns(plan.block, plan.depth, plan.outputs)
         spans = [tiles.read_span(images, first + plan.block), tiles.made_span(outputs, first)]
         spans += [] if ending.shortcut is None else [tiles.made_span(ending.shortcut, first)]
         images_ahead = Lookahead(code, spans, steps * plan.planes)
@@ -72,7 +72,9 @@ def forward(
                     bias = (ending.bias + channel).load(width)
                     square = [values + bias for values in square]
                 if ending.moments is not None:
-                    _measure(code, plan, ending.moments, first, tile, channel, pixels, square)
+                    block = first // plan.block
+                    moments = Moments.places(ending.moments + channel, block, plan.outputs)
+                    _measure(code, moments, tile, pixels, square)
                 for pixel, values in zip(pixels, square):
                     if ending.shortcut is not None:
                         values += (pixel.at(ending.shortcut, room.zeros) + channel).load(width)
@@ -93,26 +95,20 @@ def _next_plane(plan: Plan, room: Room, plane: Value, *filters: Value | None) ->
 
 
 def _measure(
-    code: Code,
-    plan: Plan,
-    moments: Moments,
-    first: Value,
-    tile: Tile,
-    channel: Value,
-    pixels: Sequence[Pixel],
-    square: Sequence[Value],
+    code: Code, moments: Moments, tile: Tile, pixels: Sequence[Pixel], square: Sequence[Value]
 ) -> None:
     width = square[0].width
-    with code.when((first + tile.row).equals(0)):
-        (moments.origin + channel).store(square[0])
-    origin = (moments.origin + channel).load(width)
-    total = squares = code.vector(0, width)
+    with code.when(tile.row.equals(0)):
+        moments.origin.store(square[0])
+    origin = moments.origin.load(width)
+    count = total = squares = code.vector(0, width)
     for pixel, values in zip(pixels, square):
         distance = pixel.masked(values - origin)
+        count += pixel.masked(code.vector(1, width))
         total, squares = total + distance, distance.times_plus(distance, squares)
-    sums = moments.sums + first // plan.block * 2 * plan.outputs + channel
-    sums.increase(total)
-    (sums + plan.outputs).increase(squares)
+    moments.pixels.increase(count)
+    moments.total.increase(total)
+    moments.squares.increase(squares)
 
 
 @Kernel
@@ -129,8 +125,8 @@ def backward(
     """The transpose of each step of `forward`, so both gradients share the outputs' transform."""
     tiles = Tiles(code, plan, frame, room)
     of_filters, of_images = gradients.filters is not None, gradients.images is not None
-    steps = of_filters * register_blocks(plan.depth, plan.outputs)
-    steps += of_images * register_blocks(plan.block, plan.depth)
+    steps = of_filters * turns(plan.depth, plan.block, plan.outputs)
+    steps += of_images * turns(plan.block, plan.outputs, plan.depth)
     for first in code.loop(tiles.count, plan.block):
         count, after = (tiles.count - first).at_most(plan.block), first + plan.block
         for tile in tiles.walk(first, count):

@@ -67,9 +67,10 @@ def _windows(
 
 
 def _largest(values: list[Value]) -> Value:
+    """As in PyTorch, it keeps a NaN."""
     largest = values[0]
     for value in values[1:]:
-        largest = value.where(value > largest, largest)
+        largest = value.where((value > largest) | value.is_nan(), largest)
     return largest
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Callable, Sequence
+from typing import Callable, Iterator, Sequence
 
 from fedcaffe.engines.pytorch.kernels.emitter import Code, Index, Value
 from fedcaffe.engines.pytorch.kernels.processor import LINE, processor
 
-_MOST_LINES = 24
+_UNROLLED = 4
+_MOST_LINES = 3
 
 Matrix = Callable[[Value, Value], Value]
 """The address of a row and a column."""
@@ -36,22 +37,38 @@ def flipped(matrix: Matrix) -> Matrix:
 
 
 class Lookahead:
-    """Asks for the memory that is needed next, a little at a time, while the core multiplies."""
+    """Asks for the memory that is needed next, a little at a time, while the core multiplies.
+
+    Asked for in bursts, it would fill the core's few miss buffers and stall the product.
+    """
 
     def __init__(self, code: Code, spans: Sequence[Span], steps: int) -> None:
         self._places = [code.variable(start) for start, _ in spans]
-        self._lines = [min(math.ceil(size / LINE / steps), _MOST_LINES) for _, size in spans]
+        self._strides = [min(math.ceil(size / steps), _MOST_LINES * LINE) for _, size in spans]
 
     def step(self) -> None:
-        for place, lines in zip(self._places, self._lines):
-            for line in range(lines):
-                (place.get() + line * LINE).prefetch()
-            place.set(place.get() + lines * LINE)
+        for place, stride in zip(self._places, self._strides):
+            for offset in range(0, stride, LINE):
+                (place.get() + offset).prefetch()
+            place.set(place.get() + stride)
 
 
-def register_blocks(rows: int, columns: int) -> int:
+def turns(rows: int, depth: int, columns: int) -> int:
     """How often a product of this size calls `Lookahead.step`."""
-    return math.ceil(rows / processor().rows) * math.ceil(columns / processor().panel)
+    blocks = math.ceil(rows / processor().rows) * math.ceil(columns / processor().panel)
+    return blocks * math.ceil(depth / _UNROLLED)
+
+
+def _depths(code: Code, depth: Index, ahead: Sequence[Lookahead]) -> Iterator[Value]:
+    """Each step of a product's innermost loop, which is unrolled."""
+    whole, rest = code.integer(depth // _UNROLLED * _UNROLLED), code.integer(depth % _UNROLLED)
+    with code.when(whole > 0):
+        for first in code.loop(whole, _UNROLLED):
+            for lookahead in ahead:
+                lookahead.step()
+            yield from (first + step for step in range(_UNROLLED))
+    with code.when(rest > 0):
+        yield from (whole + step for step in code.loop(rest))
 
 
 def multiply(
@@ -72,10 +89,8 @@ def multiply(
     for column, width in code.spans(processor().rounded(columns), processor().panel):
         whole_blocks = ((row, block) for row in code.loop(rows, block))
         for row, height in code.spans(rows, block) if isinstance(rows, int) else whole_blocks:
-            for lookahead in ahead:
-                lookahead.step()
             sums = [code.variable(code.vector(0, width)) for _ in range(height)]
-            for step in code.loop(depth):
+            for step in _depths(code, depth, ahead):
                 factors = right(step, column).load(width)
                 for offset, total in enumerate(sums):
                     number = left(row + offset, step).load(1).spread(width)
