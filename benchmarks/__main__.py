@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import os
 import shutil
+import sys
 import time
 from typing import Any
 
@@ -93,6 +94,7 @@ def compare(
     for _ in range(passes):
         for name, arguments in contenders.items():
             measured[name].append(measure(**arguments, workload=workload, data=data))
+            print(f"{workload}, {name}: {_seconds(measured[name])[-1].round(2)} s", file=sys.stderr)
     seconds = {name: _seconds(results) for name, results in measured.items()}
     rows = []
     for name, results in measured.items():

@@ -44,8 +44,10 @@ def measure(
     largest = total = 0
     with tempfile.TemporaryFile("w+") as out:
         environments = _rank_environments(ranks) if ranks > 1 else [{}]
+        outputs = [out, *[subprocess.DEVNULL] * (ranks - 1)]
         children = [
-            psutil.Popen(command, stdout=out, env={**os.environ, **e}) for e in environments
+            psutil.Popen(command, stdout=output, env={**os.environ, **own})
+            for output, own in zip(outputs, environments)
         ]
         while any(child.poll() is None for child in children):
             with suppress(psutil.NoSuchProcess):
