@@ -29,8 +29,8 @@ endif
 .venv/.ready: setup.py requirements/dev.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/python $(PIP) -r requirements/dev.txt -e ".[ray,test]"
-	@# ByzFL's aggregators need none of its dependencies, which would replace PyTorch.
-	.venv/bin/python $(PIP) --no-deps byzfl==0.0.11
+	@# The tests need none of these two's dependencies, which would replace PyTorch.
+	.venv/bin/python $(PIP) --no-deps byzfl==0.0.11 torchvision==0.28.0
 	touch $@
 
 .caffe/.ready: setup.py requirements/caffe-conda.txt requirements/caffe-pip.txt

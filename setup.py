@@ -25,6 +25,7 @@ setup(
     },
     entry_points={"console_scripts": ["fedcaffe = fedcaffe.cli:main"]},
     install_requires=[
+        "cloudpickle>=3",
         "filelock>=3.12",
         "h5py>=3.7",
         "Jinja2>=3.1",

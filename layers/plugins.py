@@ -8,10 +8,11 @@ import traceback
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
+from layers import handed
 from layers.settings import InputError, Settings, suggest
 
 _folders: list[str] = []
@@ -67,11 +68,18 @@ def calling(plugin: Choice, method: str) -> Iterator[Call]:
         raise PluginError(f"{call.name} {problem}") from error
     except Exception as error:
         if not (isinstance(error, InputError) or blame(error)):
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            note = f"{call.name} raised {error!r} ({frame.filename}, line {frame.lineno})"
+            note = f"{call.name} {raised(error)}"
             vars(error)["plugin_note"] = note
             vars(error).setdefault("__notes__", []).append(note)
         raise
+
+
+def raised(error: BaseException) -> str:
+    """With the last place in it that is not inside PyTorch."""
+    frames = traceback.extract_tb(error.__traceback__)
+    outside = [each for each in frames if "-packages/torch/" not in Path(each.filename).as_posix()]
+    frame = (outside or frames)[-1]
+    return f"raised {error!r} ({frame.filename}, line {frame.lineno})"
 
 
 def blame(error: BaseException) -> str | None:
@@ -106,6 +114,18 @@ def choose(given: Any, base: type[Choice], built_in: Mapping[str, type[Choice]])
 
 
 def load_class(module_name: str, class_name: str) -> Any:
+    return _member(module_name, class_name, lambda value: isinstance(value, type))
+
+
+def load_callable(name: str) -> Any:
+    """`name` is `module:callable`, or what `handed.name_of` gave."""
+    module_name, _, member = name.partition(":")
+    return handed.find(name) if handed.is_handed(name) else _member(module_name, member, callable)
+
+
+def _member(module_name: str, name: str, suits: Callable[[Any], bool]) -> Any:
+    if handed.is_handed(module_name):
+        raise InputError(f"{name} must be in a module of its own, which workers can import")
     _forget_namesake(module_name.partition(".")[0])
     try:
         module = importlib.import_module(module_name)
@@ -115,10 +135,10 @@ def load_class(module_name: str, class_name: str) -> Any:
             hint = suggest(module_name, ["layers", *nearby])
             raise InputError(f"no module '{module_name}'{hint}") from error
         raise InputError(f"importing '{module_name}' raised {error!r}") from error
-    found = getattr(module, class_name, None)
-    if not isinstance(found, type):
-        classes = [name for name, value in vars(module).items() if isinstance(value, type)]
-        raise InputError(f"'{module_name}' has no '{class_name}'{suggest(class_name, classes)}")
+    found = getattr(module, name, None)
+    if not suits(found):
+        others = [other for other, value in vars(module).items() if suits(value)]
+        raise InputError(f"'{module_name}' has no '{name}'{suggest(name, others)}")
     return found
 
 

@@ -15,7 +15,7 @@ from fedcaffe.config.formats import INFO
 from fedcaffe.config.overrides import parse_assignments
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine, parse_gpus
-from fedcaffe.engines.torch_files import save_arrays
+from fedcaffe.engines.torch_files import serialized
 from fedcaffe.launch import driver
 from fedcaffe.launch import replay as replaying
 from fedcaffe.nets import resnet as resnets
@@ -125,13 +125,15 @@ def export(options: Namespace) -> None:
     require(not file.exists(), f"{file} exists, and is not overwritten")
     require(file.parent.is_dir(), f"{file.parent} is not a folder")
     with Engine(options.engine) as engine:
-        layout = prepare(stored_project(run.path, options.data), engine).workload.layout
+        workload = prepare(stored_project(run.path, options.data), engine).workload
+    layout, architecture = workload.layout, workload.architecture
     weights = layout.from_blobs(read_blobs(run.path / FINAL), run.path / FINAL)
     if options.half:
         fits = np.abs(weights).max() <= np.finfo(np.float16).max
         require(fits, f"{run.path}: its model has values that half precision cannot hold")
         weights = weights.astype(np.float16)
-    save_arrays(file, to_state_dict(weights, layout))
+    state = architecture.state_dict(weights) if architecture else to_state_dict(weights, layout)
+    write_atomically(file, serialized(state, file))
 
 
 def resnet(options: Namespace) -> None:

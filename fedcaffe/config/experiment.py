@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from fedcaffe.config.model import Model
 from fedcaffe.methods.attacks.base import ADVERSARIES, Adversary, Configured, Sending
 from fedcaffe.methods.attacks.sending import SENDINGS, Plain
 from fedcaffe.methods.attacks.training import TRAININGS
@@ -137,6 +138,8 @@ class ExperimentSettings(Settings):
     rate_schedule: SerializeAsAny[RateSchedule] = Constant(name="constant")
     """How the solver's rate moves over rounds. `attack.rate` does not follow it."""
     warmup: Warmup = Warmup()
+    model: Optional[Model] = None
+    """A PyTorch module in place of the net: `module:callable`, or its `name` and arguments."""
     weights: Optional[str] = None
     """A Caffe or PyTorch weights file to start from, in the round after the warm-up."""
     attack: Attack = Attack()

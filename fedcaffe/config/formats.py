@@ -23,6 +23,7 @@ _ADDED: dict[str, Any] = {
     "attack.momentum_drops": False,
     "cohorts": {},
     "stack": None,
+    "model": None,
     "kernels": False,
     "server_optimizer.name": "sgd",
     "rate_schedule.name": "constant",

@@ -8,6 +8,7 @@ from typing import Any, Iterable, Mapping
 from google.protobuf import json_format
 
 from fedcaffe.nets.schema import Message, is_repeated
+from layers.handed import name_of
 from layers.settings import InputError, suggest
 from layers.yaml_text import MAX_NESTING, parse_yaml
 
@@ -20,6 +21,7 @@ _DEFAULT_NAMES = {
     "method": "configured",
     "server_optimizer": "sgd",
     "rate_schedule": "constant",
+    "model": None,
 }
 _WHO_ATTACKS = ("attackers", "share")  # Either takes the place of the other.
 
@@ -37,10 +39,14 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 def plain(values: Mapping[str, Any]) -> dict[str, Any]:
     """Settings from Python, with NumPy's numbers, tuples and paths as YAML would give them."""
-    text = json.dumps(
-        dict(values), default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v)
-    )
-    return dict(json.loads(text))
+    named: dict[str, Any] = {}
+
+    def as_plain(value: Any) -> Any:
+        if callable(value):
+            return name_of(value, named)
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    return dict(json.loads(json.dumps(dict(values), default=as_plain)))
 
 
 def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any, Mapping
 from fedcaffe.config import feed, formats, presets
 from fedcaffe.config.dba import settings as reference
 from fedcaffe.config.experiment import ExperimentSettings
+from fedcaffe.config.model import without_body
 from fedcaffe.config.overrides import merge, nested, plain, set_fields
 from fedcaffe.nets.prototxt import NetFile
 from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
@@ -85,6 +86,7 @@ def read_project(
     with modules_from(folders):
         experiment = validate(ExperimentSettings, values, where)
     name = run_name(solver, params, beside)
+    net = without_body(net) if experiment.model else net
     project = ProjectFiles(
         name, solver_message, solver_path, net, experiment, folders, tuple(notices)
     )

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from fedcaffe.engines.tasks import Backend
+from fedcaffe.nets.architecture import Architecture
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.workload import Workload
@@ -39,6 +40,12 @@ class Kind(ABC):
     @abstractmethod
     def check_layer(self, layer: Message, bottoms: Sequence[Shape]) -> None:
         """Refuse a layer outside the table that it could not set up either."""
+
+    @abstractmethod
+    def describe_module(
+        self, name: str, arguments: Mapping[str, Any], image_shape: Shape, seed: int
+    ) -> Architecture:
+        """A user's `nn.Module`, or a refusal."""
 
     @abstractmethod
     def check_gpu(self, gpu: int, found: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -76,9 +77,10 @@ def load_arrays(path: Path) -> Any:
         ) from error
 
 
-def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+def serialized(arrays: Mapping[str, np.ndarray], path: Path) -> bytes:
+    """A state dict, in the format that the file's name asks for."""
     if path.suffix == ".safetensors":
-        path.write_bytes(safetensors.numpy.save(dict(arrays)))
-        return
-    torch = _torch(path)
-    torch.save({key: torch.tensor(values) for key, values in arrays.items()}, path)
+        return safetensors.numpy.save(dict(arrays))
+    torch, stream = _torch(path), io.BytesIO()
+    torch.save({key: torch.tensor(values) for key, values in arrays.items()}, stream)
+    return stream.getvalue()

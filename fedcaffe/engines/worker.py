@@ -51,6 +51,8 @@ class Worker:
     def open(self, workload: Workload, place: Place) -> None:
         self._workload = workload
         self._user_layers = workload.train.user_layers() + workload.test.user_layers()
+        is_untraced = workload.architecture and workload.architecture.why_not_traced
+        self._runs_users_code = bool(self._user_layers or is_untraced)
         for node in self._user_layers:
             load_class(node.attrs["module"], node.attrs["layer"])
         self._backend = self._kind.backend(workload, place, self._opened)
@@ -60,7 +62,7 @@ class Worker:
         self._backend.load(weights)
 
     def train(self, tasks: Sequence[Task], on_device: bool = False) -> Trained:
-        if not self._user_layers:
+        if not self._runs_users_code:
             return self._backend.train(tasks, on_device)
         parts = []
         for task in tasks:
@@ -69,13 +71,13 @@ class Worker:
         return Trained.joined(parts, range(len(tasks)))
 
     def logits(self, request: Request) -> np.ndarray:
-        if not self._user_layers:
+        if not self._runs_users_code:
             return self._backend.logits(request)
         with self._users_code(self._workload.seed):
             return self._backend.logits(request)
 
     def inspect(self, inspection: Inspection) -> list[np.ndarray]:
-        if not self._user_layers:
+        if not self._runs_users_code:
             return self._backend.inspect(inspection)
         with self._users_code(self._workload.seed):
             return self._backend.inspect(inspection)

@@ -19,7 +19,7 @@ from fedcaffe.engines.engine import Engine, parse_gpus
 from fedcaffe.errors import RunError
 from fedcaffe.runs import records
 from fedcaffe.runs.files import default_folder
-from fedcaffe.runs.reader import FINAL, Run
+from fedcaffe.runs.reader import Run
 from fedcaffe.runs.resolved import SOLVER
 from fedcaffe.runs.writer import RunWriter, drop_set_aside, open_run
 from fedcaffe.simulation.evaluation import evaluate, is_due
@@ -51,11 +51,15 @@ def train(
     out: str | Path | None = None,
     resume: bool = False,
     train_warmup: bool = False,
+    model: Any = None,
 ) -> Run:
-    """Run `fedcaffe train`. The arguments are its flags; `settings` holds the `--set` keys."""
+    """Run `fedcaffe train`. The arguments are its flags; `settings` holds the `--set` keys.
+
+    `model` is that setting. Here it may also be a module, or a class or function that makes one.
+    """
     if resume and out is not None and solver is None and params is None:
         solver = Run(out).path / SOLVER
-    settings = with_shortcuts(settings, weights=weights, rounds=rounds, seed=seed)
+    settings = with_shortcuts(settings, weights=weights, rounds=rounds, seed=seed, model=model)
     folder = default_folder(run_name(solver, params), resume) if out is None else Path(out)
     format1 = resume and is_format1(folder)
     project = read_project(solver, params, settings, data, train_warmup, format1=format1)
@@ -159,7 +163,7 @@ def finish(writer: RunWriter, engine: Engine, state: ServerState) -> None:
     simulation, run = writer.simulation, Run(writer.folder)
     with threadpool_limits(1), modules_from(simulation.project.folders):
         weights = final_weights(simulation, engine, state)
-        writer.save_model(FINAL, weights)
+        writer.save_final(weights)
         if span := run.lifespan:
             log.info("The backdoor's lifespan: %s", span)
         if simulation.experiment.report:

@@ -12,6 +12,9 @@ from fedcaffe.nets.spec import BlobSpec, Spec, Unsupported, require
 from fedcaffe.nets.table import describe
 from layers.settings import InputError, suggest
 
+MODULE = "Module"
+"""The type of the layer that stands for a user's PyTorch module."""
+
 Probe = Callable[[Message, Sequence[Shape]], Spec]
 """Describes a layer that the table cannot, by running it."""
 
@@ -172,7 +175,7 @@ def build_graph(net: NetFile, probe: Probe) -> Graph:
 
 
 def _describe(layer: Message, bottoms: Sequence[Shape], probe: Probe) -> Spec:
-    if layer.type == "Python":
+    if layer.type in ("Python", MODULE):
         return probe(layer, bottoms)
     try:
         return describe(layer, bottoms)

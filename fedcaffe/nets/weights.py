@@ -9,7 +9,7 @@ from typing import Any, Mapping, NamedTuple
 import numpy as np
 
 from fedcaffe.nets.caffemodel import Blobs, fits, serialize, with_shared
-from fedcaffe.nets.fillers import Shape
+from fedcaffe.nets.fillers import Filler, Shape
 from fedcaffe.nets.graph import Graph
 from layers.draws import keyed_random
 from layers.settings import InputError, suggest
@@ -42,6 +42,8 @@ class Layout:
     layers: Mapping[str, LayerBlobs]
     parameters: int
     size: int
+    fixed: tuple[slice, ...] = ()
+    """A module's frozen parameters and constant buffers, which no round changes."""
 
     @classmethod
     def of(cls, graph: Graph) -> Layout:
@@ -76,8 +78,9 @@ class Layout:
     def initial(self, graph: Graph, seed: int) -> np.ndarray:
         vector = np.zeros(self.size, np.float32)
         for index, (key, entry) in enumerate(self.entries.items()):
-            drawn = graph.params[key].spec.draw(keyed_random(seed, "weights", index))
-            entry.of(vector)[...] = 1 if entry.role == "variance" else drawn
+            spec = graph.params[key].spec
+            is_new = entry.role == "variance" and isinstance(spec.initial, Filler)
+            entry.of(vector)[...] = 1 if is_new else spec.draw(keyed_random(seed, "weights", index))
         return vector
 
     def to_blobs(self, vector: np.ndarray) -> Blobs:

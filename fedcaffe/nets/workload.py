@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Sequence
 
+from fedcaffe.nets.architecture import Architecture
+from fedcaffe.nets.graph import MODULE
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.graph import Graph, Node, blob_name
 from fedcaffe.nets.prototxt import parse
@@ -60,7 +62,7 @@ class Side:
         """A blob's last value on the way to the logits. A blob's own name wins over ours."""
         nodes = self.graph.leading_to([self.logits]).nodes
         values = {"images": self.data_layer.outputs[0], "logits": self.logits}
-        for node in nodes:
+        for node in (node for node in nodes if node.type != MODULE):
             if node.params and len(self.graph.params[node.params[0]].spec.shape) >= 2:
                 values["features"] = node.inputs[0]
         values.update({blob_name(value): value for node in nodes for value in node.outputs})
@@ -85,3 +87,5 @@ class Workload:
     folders: tuple[Path, ...]
     stack: bool | None = None
     kernels: bool = True
+    architecture: Architecture | None = None
+    """Only where a user's module takes the place of the net's layers."""

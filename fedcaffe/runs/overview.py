@@ -18,6 +18,7 @@ from fedcaffe.methods.attacks.training import TRAININGS
 from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.methods.optimizers import OPTIMIZERS
 from fedcaffe.methods.rates import RATE_SCHEDULES
+from fedcaffe.nets.graph import MODULE
 from fedcaffe.nets.graph import blob_name
 from fedcaffe.runs.resolved import flat_settings
 from fedcaffe.simulation.setup import Simulation
@@ -92,7 +93,8 @@ def simulation_summary(simulation: Simulation) -> str:
     for node in graph.nodes:
         tops = (f"{blob_name(value)} {graph.shapes[value]}" for value in node.outputs)
         blobs = (str(graph.params[key].spec.shape) for key in node.params)
-        rows.append([node.name, node.type, ", ".join(tops), ", ".join(blobs)])
+        listed = f"{len(node.params)} tensors" if node.type == MODULE else ", ".join(blobs)
+        rows.append([node.name, node.type, ", ".join(tops), listed])
     settings = flat_settings(simulation.project).items()
     shown = [
         f"{key}: {_as_yaml(value)}" for key, value in settings if not is_plain_layer(key, value)

@@ -13,6 +13,7 @@ from fedcaffe.runs.lifespan import Lifespan, lifespan_of
 from layers.settings import InputError, suggest
 
 FINAL = "final.caffemodel"
+FINAL_STATE = "final.pt"
 REPORT = "report.html"
 UPDATES = "updates"
 

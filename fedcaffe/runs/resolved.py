@@ -58,9 +58,10 @@ def resolved_files(simulation: Simulation) -> dict[str, bytes]:
     texts = {
         SOLVER: to_text(solver),
         _NET: to_text(net),
-        "deploy.prototxt": to_text(_deploy(simulation.workload.test)),
         EXPERIMENT: yaml.safe_dump(experiment, sort_keys=False, allow_unicode=True),
     }
+    if project.experiment.model is None:
+        texts["deploy.prototxt"] = to_text(_deploy(simulation.workload.test))
     return {**files, **{name: text.encode() for name, text in texts.items()}}
 
 

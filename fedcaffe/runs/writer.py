@@ -20,6 +20,7 @@ from fedcaffe.config.formats import FORMAT, INFO
 from fedcaffe.config.project import EXPERIMENT
 from fedcaffe.config.roles import Role, only
 from fedcaffe.engines.engine import Engine
+from fedcaffe.engines.torch_files import serialized
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.checkpoint import Mark, Progress
 from fedcaffe.runs.files import (
@@ -30,7 +31,7 @@ from fedcaffe.runs.files import (
     replacing,
     write_atomically,
 )
-from fedcaffe.runs.reader import FINAL, REPORT, UPDATES, Run
+from fedcaffe.runs.reader import FINAL, FINAL_STATE, REPORT, UPDATES, Run
 from fedcaffe.runs.resolved import flat_settings, resolved_files
 from fedcaffe.runs.resuming import MAY_CHANGE, check_resume
 from fedcaffe.simulation.attack import sends_gradients
@@ -45,13 +46,13 @@ _EARLIER = "earlier_"
 
 def set_aside(folder: Path) -> None:
     """The model and report of a run that now goes further are kept until it has new ones."""
-    for name in (REPORT, FINAL):
+    for name in (REPORT, FINAL, FINAL_STATE):
         if (folder / name).is_file():
             (folder / name).replace(folder / f"{_EARLIER}{name}")
 
 
 def drop_set_aside(folder: Path) -> None:
-    for name in (REPORT, FINAL):
+    for name in (REPORT, FINAL, FINAL_STATE):
         if (folder / name).is_file():
             (folder / f"{_EARLIER}{name}").unlink(missing_ok=True)
 
@@ -99,6 +100,8 @@ class RunWriter:
             "attackers": [attacker.id for attacker in simulation.roster.attackers],
             "settings": settings,
         }
+        if architecture := simulation.workload.architecture:
+            self._info["model"] = architecture.how_it_runs()
         # Until it is renamed, this marks the folder as a run that was cut short while being made.
         (self.folder / (INFO + PARTIAL)).touch()
         for name, content in resolved_files(simulation).items():
@@ -173,6 +176,12 @@ class RunWriter:
                 os.fsync(table.fileno())
         progress = Progress(state.round, self._marks)
         checkpoint.write(self.folder, progress, state.weights, state.last_step, state.owned)
+
+    def save_final(self, weights: np.ndarray) -> None:
+        if architecture := self.simulation.workload.architecture:
+            state = serialized(architecture.state_dict(weights), self.folder / FINAL_STATE)
+            write_atomically(self.folder / FINAL_STATE, state)
+        self.save_model(FINAL, weights)
 
     def save_model(self, name: str, weights: np.ndarray) -> None:
         write_atomically(self.folder / name, self.simulation.workload.layout.to_caffemodel(weights))

@@ -9,6 +9,8 @@ from typing import Sequence
 
 from fedcaffe.config import feed
 from fedcaffe.config.project import ProjectFiles
+from fedcaffe.engines.engine import Engine
+from fedcaffe.nets.graph import MODULE
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.gradients import refuse_corrupted_gradients, refuse_missing_gradients
 from fedcaffe.nets.graph import Graph, Node, Probe, build_graph
@@ -19,6 +21,7 @@ from fedcaffe.nets.spec import Spec, require
 from fedcaffe.nets.table import MAX_BLOB_VALUES, refuse_other_sections
 from fedcaffe.nets.weights import Layout
 from fedcaffe.nets.workload import Side, Workload
+from fedcaffe.simulation.placeholder import Placeholder
 from layers import CAFFE_LAYERS
 from layers.batches import DataSettings, Source
 from layers.plugins import modules_from
@@ -28,11 +31,12 @@ from layers.settings import InputError, S, suggest, validate
 _CLASSIFYING = ("SoftmaxWithLoss", "Accuracy")
 
 
-def build_workload(project: ProjectFiles, probe: Probe) -> Workload:
+def build_workload(project: ProjectFiles, engine: Engine) -> Workload:
+    probe, module = engine.prober(project.folders), Placeholder(project.experiment, engine.kind)
     rule = Rule.of(project.solver, project.solver_path)
     with modules_from(project.folders):
-        train, poison = _build_side(project, TRAIN, probe)
-        test, tested_poison = _build_side(project, TEST, probe)
+        train, poison = _build_side(project, TRAIN, probe, module)
+        test, tested_poison = _build_side(project, TEST, probe, module)
     path = project.net.path
     drawn = [each and (each.trigger, each.target, each.sources) for each in (poison, tested_poison)]
     require(
@@ -44,12 +48,14 @@ def build_workload(project: ProjectFiles, probe: Probe) -> Workload:
     require(train.graph.losses(), f"{path}: the TRAIN net has no loss")
     refuse_corrupted_gradients(train.graph)
     refuse_missing_gradients(train.graph)
-    layout = Layout.of(train.graph)
+    architecture = module.architecture
+    layout = architecture.layout if architecture else Layout.of(train.graph)
     require(layout.parameters, f"{path}: the TRAIN net has no parameters")
-    test = replace(test, graph=_sharing_weights(test.graph, train.graph))
+    if architecture is None:
+        test = replace(test, graph=_sharing_weights(test.graph, train.graph))
     experiment, solver_text = project.experiment, to_text(project.solver)
     settings = experiment.precision, experiment.seed, project.folders
-    ways = experiment.stack, experiment.kernels
+    ways = experiment.stack, experiment.kernels, architecture
     return Workload(train, test, layout, rule, solver_text, poison, *settings, *ways)
 
 
@@ -66,7 +72,7 @@ def _settings(net: NetFile, index: int, kind: type[S]) -> S:
 
 
 def _build_side(
-    project: ProjectFiles, phase: int, probe: Probe
+    project: ProjectFiles, phase: int, probe: Probe, module: Placeholder
 ) -> tuple[Side, PoisonSettings | None]:
     net = project.net_in(phase)
     _clear_hints(net.message)
@@ -93,9 +99,11 @@ def _build_side(
                 require((len(bottoms), len(layer.top)) == (2, 2), "takes two bottoms and two tops")
                 Poisoner(poison, phase == TRAIN).check(bottoms[0][1:])
                 return Spec(bottoms)
+            if layer.type == MODULE:
+                return module.spec(layer, bottoms)
             return probe(layer, bottoms)
 
-        return build_graph(net, describe)
+        return module.filled(build_graph(net, describe), phase)
 
     graph = graph_for(data.batch_size)
     other_rows = 1 if data.batch_size > 1 else 2

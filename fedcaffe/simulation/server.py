@@ -62,6 +62,8 @@ class Server:
         optimizer, own = settings.server_optimizer, state.of(OPTIMIZER)
         weights, own = advance(optimizer, decision.step, stepping, own)
         decision.warnings.extend(settle(weights, settings.noise, noisy))
+        for span in context.layout.fixed:
+            weights[span] = state.weights[span]
         state = state.owning(DEFENCE, decision.state).owning(OPTIMIZER, own)
         return decision, replace(state, weights=weights)
 

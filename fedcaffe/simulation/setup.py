@@ -17,7 +17,7 @@ from fedcaffe.methods.attacks.sending import Scale
 from fedcaffe.methods.attacks.training import Neurotoxin
 from fedcaffe.methods.network import as_examples
 from fedcaffe.methods.training import has_loss
-from fedcaffe.nets.caffemodel import Blobs, read_blobs
+from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.workload import Workload
 from fedcaffe.simulation.checks import build_workload
@@ -60,6 +60,8 @@ class Simulation:
         """What is allowed, but worth knowing before the run starts."""
         experiment, attackers = self.experiment, self.roster.attackers
         yield from self.project.notices
+        if architecture := self.workload.architecture:
+            yield f"Model {architecture.name} runs {architecture.how_it_runs()}"
         empty = np.flatnonzero(self.roster.sizes == 0).tolist()
         if empty:
             shown = ", ".join(map(str, empty[:20])) + ", ..." * (len(empty) > 20)
@@ -108,7 +110,7 @@ class Simulation:
 
 def prepare(project: ProjectFiles, engine: Engine) -> Simulation:
     """Make every check that can be made without training."""
-    workload = build_workload(project, engine.prober(project.folders))
+    workload = build_workload(project, engine)
     source = Source(workload.train.data, training=True)
     with modules_from(project.folders):
         sizes = np.array([len(share) for share in source.shares])
@@ -118,9 +120,7 @@ def prepare(project: ProjectFiles, engine: Engine) -> Simulation:
     weights = None
     unused: tuple[str, ...] = ()
     if project.experiment.weights:
-        blobs = _read_weights(Path(project.experiment.weights), workload, project)
-        weights = workload.layout.from_blobs(blobs, project.experiment.weights)
-        unused = tuple(name for name in blobs if name not in workload.layout.layers)
+        weights, unused = _read_weights(Path(project.experiment.weights), workload, project)
         if not np.isfinite(weights).all():
             raise InputError(f"{project.experiment.weights}: holds values that are not finite")
     test_source = Source(workload.test.data, training=False)
@@ -157,7 +157,10 @@ def _check_taps(experiment: ExperimentSettings, workload: Workload) -> None:
             raise InputError(f"{training.name}: taps: {error}") from error
 
 
-def _read_weights(path: Path, workload: Workload, project: ProjectFiles) -> Blobs:
+def _read_weights(
+    path: Path, workload: Workload, project: ProjectFiles
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The weights, and the names in the file that have no place in them."""
     if not path.is_file():
         rounds = project.experiment.warmup.rounds or project.experiment.rounds
         raise InputError(
@@ -165,6 +168,14 @@ def _read_weights(path: Path, workload: Workload, project: ProjectFiles) -> Blob
             f"in this run, or make it as the final.caffemodel of: fedcaffe train --solver "
             f"'{project.solver_path}' --set attack.attackers=0 --train-warmup --rounds {rounds}"
         )
-    if checkpoints.is_checkpoint(path):
-        return checkpoints.to_blobs(checkpoints.read(path).state_dict, workload.layout)
-    return read_blobs(path)
+    layout, architecture = workload.layout, workload.architecture
+    if not checkpoints.is_checkpoint(path):
+        blobs = read_blobs(path)
+    elif architecture:
+        state = checkpoints.fitted(checkpoints.read(path).state_dict, architecture.stored)
+        unused = tuple(name for name in state if name not in architecture.stored)
+        return architecture.weights_of(state, path), unused
+    else:
+        blobs = checkpoints.to_blobs(checkpoints.read(path).state_dict, layout)
+    unused = tuple(name for name in blobs if name not in layout.layers)
+    return layout.from_blobs(blobs, path), unused

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterable, Iterator, NamedTuple
 
 import numpy as np
 
@@ -91,6 +91,13 @@ def _unwrapped(state: dict[str, np.ndarray], modules: set[str]) -> dict[str, np.
     if any(other == count for _, other in others):  # Two nets, such as a teacher and a student.
         return state
     return {key[len(prefix) :] if key.startswith(prefix) else key: state[key] for key in state}
+
+
+def fitted(state: dict[str, np.ndarray], names: Iterable[str]) -> dict[str, np.ndarray]:
+    """`state` under a module's own `names`, whatever wrapped either of them."""
+    own = {_WRAPPERS.sub("", name): name for name in names}
+    state = _unwrapped(state, {name.rpartition(".")[0] for name in own})
+    return {own.get(name, name): values for name, values in state.items()}
 
 
 def to_blobs(state: dict[str, np.ndarray], layout: Layout) -> Blobs:

@@ -38,7 +38,7 @@ class TorchBackend:
             self.stack_size = _LARGEST_STACK if trainer.can_stack else 1
         if stack and workload.stack and self.stack_size == 1:
             raise InputError(
-                "stack: true needs a net without Python layers of your own that keeps the rows "
+                "stack: true needs a net that runs no Python of your own and keeps the rows "
                 "of a batch apart, and a trigger that is a stamp; remove the setting"
             )
         self._lone_trainers: dict[tuple[str, ...], Trainer] = {}

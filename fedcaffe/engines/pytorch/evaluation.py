@@ -40,7 +40,7 @@ class Evaluator:
         """Whether the logits are the same however the images are cut into batches."""
         nodes = self._side.graph.leading_to([self._side.logits]).nodes
         stored = all(node.attrs.get("stored", True) for node in nodes)
-        return self._side.rowwise and stored and not self._program.hosts
+        return self._side.rowwise and stored and not self._program.runs_users_code
 
     def load(self, weights: Tensor) -> None:
         # A copy, since BatchNorm on the batch's statistics moves the stored ones.

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from fedcaffe.engines import availability
 from fedcaffe.engines.kind import Kind, Place
 from fedcaffe.engines.processes import Child, Local
 from fedcaffe.engines.tasks import Backend
+from fedcaffe.nets.architecture import Architecture
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import Unsupported, require
@@ -38,6 +39,13 @@ class PyTorch(Kind):
                 describe(layer, bottoms)
         except Unsupported as error:
             raise Unsupported(f"{error} in the torch engine; use real Caffe") from error
+
+    def describe_module(
+        self, name: str, arguments: Mapping[str, Any], image_shape: Shape, seed: int
+    ) -> Architecture:
+        from fedcaffe.engines.pytorch.modules.describing import describe
+
+        return describe(name, arguments, image_shape, seed)
 
     def check_gpu(self, gpu: int, found: int) -> None:
         require(gpu < found, f"--gpu {gpu}: PyTorch finds {found} GPUs")

@@ -56,7 +56,7 @@ class Objective:
         fillers = [filler.type for node in nodes for filler in node.attrs.get("fillers", ())]
         return (
             self._side.rowwise
-            and not self._program.hosts
+            and not self._program.runs_users_code
             and (self._poisoner is None or self._poisoner.has_fixed_stamps)
             and not any(shapes[value] for value in self._losses)
             and set(rows) <= {(self._side.data.batch_size,)}

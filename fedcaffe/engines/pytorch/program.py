@@ -12,7 +12,9 @@ from torch import Tensor
 from fedcaffe.engines.pytorch import ops
 from fedcaffe.engines.pytorch.blobs import Blob, python_layer
 from fedcaffe.engines.pytorch.devices import Target
+from fedcaffe.engines.pytorch.modules.running import Runner
 from fedcaffe.engines.pytorch.rewrite import optimized
+from fedcaffe.nets.graph import MODULE
 from fedcaffe.nets.graph import Node, blob_name
 from fedcaffe.nets.workload import Side
 
@@ -75,11 +77,15 @@ class Program:
         self.nodes = [node for node in self.graph.nodes if node.name != side.data_layer.name]
         self.poison_name = side.poison_layer.name if side.poison_layer else None
         self._device = target.device
-        self.hosts = {
+        self._runners = {
+            node.name: Runner(node, target.device) for node in self.nodes if node.type == MODULE
+        }
+        self._hosts = {
             node.name: _HostLayer(node, side.graph.shapes, phase)
             for node in self.nodes
             if node.type == "Python" and node.name != self.poison_name
         }
+        self.runs_users_code = bool(self._runners or self._hosts)
         last_reader = {value: node.name for node in self.nodes for value in node.inputs}
         self.spent = {
             node.name: {v for v in node.inputs if last_reader[v] == node.name and v not in kept}
@@ -93,7 +99,9 @@ class Program:
         inputs = flowing(node, inputs)
         if "kernel" in node.attrs:
             return node.attrs["kernel"](node, inputs, params)
+        if node.name in self._runners:
+            return self._runners[node.name](inputs[0], params)
         blobs = [params[key] for key in node.params]
-        if node.name in self.hosts:
-            return _OnHost.apply(self.hosts[node.name], self._device, *inputs, *blobs)
+        if node.name in self._hosts:
+            return _OnHost.apply(self._hosts[node.name], self._device, *inputs, *blobs)
         return ops.apply(node.type, node.attrs, inputs, blobs, rows)

@@ -77,7 +77,8 @@ def optimized(side: Side, kept: Sequence[str], target: Target, training: bool) -
 def _lowered(node: Node, target: Target) -> Node:
     if node.type == "Convolution":
         return replace(node, attrs={**node.attrs, "planar": target.planar})
-    if node.type == "BatchNorm":  # The weight vector has no count: it holds plain averages.
+    if node.type == "BatchNorm" and node.attrs.get("counted", True):
+        # The weight vector has no count: it holds plain averages.
         return replace(node, params=node.params[:2] + node.params[3:])
     if node.type == "DummyData":
         return replace(node, attrs={**node.attrs, "device": target.device})

@@ -37,7 +37,7 @@ _RETRIES = 5
 _WRITTEN_LAST = ["", CHECKPOINT, FINAL, REPORT]
 _LOCAL = (LOCK, "__pycache__")
 # No later round reads these.
-_OUTPUTS = (UPDATES, "round_*.caffemodel", "*final.caffemodel", "*report.html", "figures")
+_OUTPUTS = (UPDATES, "round_*.caffemodel", "*final.caffemodel", "*final.pt", "*report.html", "figures")
 
 
 def _pack(folders: Sequence[Path], skipped: Sequence[str] = ()) -> list[Files]:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fedcaffe.methods.network import Network
-from fedcaffe.nets.graph import Node, blob_name
+from fedcaffe.nets.graph import MODULE
+from fedcaffe.nets.graph import blob_name
 from fedcaffe.nets.logits import predictions
 from fedcaffe.nets.workload import Side
 from layers.bilinear import upsample
@@ -19,22 +20,22 @@ class Attention(NamedTuple):
     predicted: np.ndarray
 
 
-def _feature_layer(side: Side) -> Node | None:
-    """The last layer that gives feature maps, leaving pooling aside."""
+def _feature_maps(side: Side) -> str | None:
+    """The last blob that holds feature maps, leaving pooling aside."""
     for node in reversed(side.graph.leading_to([side.logits]).nodes):
-        shape = side.graph.shapes[node.outputs[0]]
-        if len(shape) == 4 and min(shape[2:]) > 1 and node.type not in ("Pooling", "Dropout"):
-            return None if node in (side.data_layer, side.poison_layer) else node
+        for value in node.outputs[::-1] if node.type == MODULE else node.outputs[:1]:
+            shape = side.graph.shapes[value]
+            if len(shape) == 4 and min(shape[2:]) > 1 and node.type not in ("Pooling", "Dropout"):
+                return None if node in (side.data_layer, side.poison_layer) else blob_name(value)
     return None
 
 
 def attention(
     network: Network, side: Side, weights: np.ndarray, images: np.ndarray
 ) -> Attention | None:
-    layer = _feature_layer(side)
-    if layer is None:
+    tap, logits = _feature_maps(side), blob_name(side.logits)
+    if tap is None:
         return None
-    tap, logits = blob_name(layer.outputs[0]), blob_name(side.logits)
     values = network.forward(weights, images, [tap, logits])
     predicted = predictions(values[logits].reshape(len(images), -1))
     gradient = network.backward(weights, images, np.eye(side.classes)[predicted], [tap])[tap]

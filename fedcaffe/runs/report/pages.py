@@ -164,6 +164,7 @@ def _write(
         sections=sections,
         settings=comparison.shared_settings(),
         versions=sorted(versions),
+        models=sorted({run.info["model"] for run in runs if "model" in run.info}),
         command=command,
         runs=[] if command else [str(run.path) for run in runs],
     )

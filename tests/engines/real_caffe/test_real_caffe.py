@@ -63,3 +63,10 @@ class RealCaffe(Case):
             self.assertEqual(
                 net.params["conv1"][0].data.ravel().tolist(), final_weights(run)[:500].tolist()
             )
+
+
+class Modules(Case):
+    def test_a_pytorch_module_is_refused_with_the_reason(self):
+        self.project()
+        reason = "real Caffe cannot run a PyTorch module; use --engine torch"
+        self.assert_refused([*CHECK, "--set", "model=mine:Net"], reason)

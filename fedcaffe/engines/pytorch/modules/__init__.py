@@ -1,0 +1,1 @@
+"""A user's `nn.Module` in place of a net's layers."""

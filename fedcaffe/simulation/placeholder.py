@@ -1,0 +1,46 @@
+"""Fills a net's Module layer with the user's `model`."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from fedcaffe.config.experiment import ExperimentSettings
+from fedcaffe.engines.kind import Kind
+from fedcaffe.nets.architecture import Architecture
+from fedcaffe.nets.graph import MODULE
+from fedcaffe.nets.fillers import Shape
+from fedcaffe.nets.graph import Graph
+from fedcaffe.nets.schema import Message
+from fedcaffe.nets.spec import Spec, require
+from fedcaffe.nets.table import refuse_other_sections
+from layers.settings import InputError
+
+
+class Placeholder:
+    """The module is made once, when the shape of its images is first known."""
+
+    def __init__(self, experiment: ExperimentSettings, kind: Kind) -> None:
+        self._model, self._seed, self._kind = experiment.model, experiment.seed, kind
+        self.architecture: Architecture | None = None
+
+    def spec(self, layer: Message, bottoms: Sequence[Shape]) -> Spec:
+        if self._model is None:
+            raise InputError("stands for a PyTorch module; name one with the setting model")
+        require((len(bottoms), len(layer.top)) == (1, 1), "takes one bottom and one top")
+        refuse_other_sections(layer, [])
+        unread = layer.loss_weight or layer.propagate_down
+        require(not unread, "takes no loss_weight or propagate_down")
+        rows, *image_shape = bottoms[0]
+        if self.architecture is None:
+            described = self._model.name, self._model.arguments, tuple(image_shape), self._seed
+            self.architecture = self._kind.describe_module(*described)
+        return Spec([(rows, *self.architecture.logits_shape(layer.phase))])
+
+    def filled(self, graph: Graph, phase: int) -> Graph:
+        if self.architecture is None:
+            return graph
+        for node in (node for node in graph.nodes if node.params):
+            raise InputError(f"{node.where}: has blobs, and with model only the module may")
+        count = [node.type for node in graph.nodes].count(MODULE)
+        require(count == 1, f"model needs one layer that makes each phase's logits, not {count}")
+        return self.architecture.put_in(graph, phase)
