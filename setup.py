@@ -32,6 +32,7 @@ setup(
         "joblib>=1.3",
         "matplotlib>=3.7",
         "numpy>=1.23",
+        "pandas>=2",
         "Pillow>=9.2",
         "pooch>=1.8",
         "protobuf>=3.12",
@@ -50,5 +51,9 @@ setup(
         "torch>=2.9; python_version >= '3.10'",
         "llvmlite>=0.45; python_version >= '3.10'",
     ],
-    extras_require={"ray": ["ray[client]>=2.10"], "test": ["hypothesis", "pytest", "pytest-xdist"]},
+    extras_require={
+        "ray": ["ray[client]>=2.10"],
+        "tensorboard": ["tensorboard>=2.14"],
+        "test": ["hypothesis", "pytest", "pytest-xdist"],
+    },
 )

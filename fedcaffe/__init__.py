@@ -10,7 +10,11 @@ if not hasattr(layers, "CAFFE_LAYERS"):
 
 from fedcaffe import moved
 from fedcaffe.errors import RunError
+from fedcaffe.launch.callback import Round
 from fedcaffe.launch.driver import train
+from fedcaffe.launch.scoring import evaluate
+from fedcaffe.launch.sweeps.stored import Sweep
+from fedcaffe.launch.sweeps.sweep import sweep
 from fedcaffe.methods.attacks.base import Adversary, AttackContext, Sending, Strike
 from fedcaffe.methods.defences.base import Context, Defence
 from fedcaffe.methods.network import Network
@@ -27,13 +31,17 @@ __all__ = [
     "Defence",
     "InputError",
     "Network",
+    "Round",
     "Run",
     "RunError",
     "Sending",
     "ServerOptimizer",
     "Strike",
+    "Sweep",
     "Training",
     "__version__",
+    "evaluate",
+    "sweep",
     "train",
 ]
 

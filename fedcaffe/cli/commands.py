@@ -14,10 +14,11 @@ from fedcaffe.config.dba.checkpoints import to_state_dict
 from fedcaffe.config.formats import INFO
 from fedcaffe.config.overrides import parse_assignments
 from fedcaffe.config.project import read_project
-from fedcaffe.engines.engine import Engine, parse_gpus
+from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.torch_files import serialized
-from fedcaffe.launch import driver
+from fedcaffe.launch import driver, scoring
 from fedcaffe.launch import replay as replaying
+from fedcaffe.launch.sweeps import sweep as sweeping
 from fedcaffe.nets import resnet as resnets
 from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.spec import require
@@ -35,6 +36,14 @@ def train(options: Namespace) -> None:
     """Run a federated experiment."""
     flags = {key: value for key, value in vars(options).items() if key not in ("run", "set")}
     driver.train(**flags, settings=parse_assignments(options.set))
+
+
+def evaluate(options: Namespace) -> None:
+    """Score a run's model, or a weights file, again."""
+    left_out = ("run", "set", "folder")
+    flags = {key: value for key, value in vars(options).items() if key not in left_out}
+    scores = scoring.evaluate(options.folder, **flags, settings=parse_assignments(options.set))
+    print(tabulate(scores.items(), tablefmt="plain", floatfmt=".4f", missingval="-"))
 
 
 def _simulation(options: Namespace) -> Simulation:
@@ -83,13 +92,8 @@ def partition(options: Namespace) -> None:
 
 def sweep(options: Namespace) -> None:
     """Run a grid of settings over several seeds."""
-    from fedcaffe.launch.sweeps.grid import read_sweep
-    from fedcaffe.launch.sweeps.sweep import run_sweep
-
-    grid = read_sweep(options.file, options.solver, options.seeds, parse_assignments(options.set))
-    folder = Path(options.out) if options.out else default_folder(grid.name, options.resume)
-    machine = options.engine, parse_gpus(options.gpu), options.workers, options.ray
-    run_sweep(grid, folder, options.data, options.resume, *machine)
+    flags = {key: value for key, value in vars(options).items() if key not in ("run", "set")}
+    sweeping.sweep(**flags, settings=parse_assignments(options.set))
 
 
 def report(options: Namespace) -> None:

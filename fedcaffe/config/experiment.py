@@ -164,6 +164,8 @@ class ExperimentSettings(Settings):
     """Also write the result files of the DBA code."""
     report: bool = True
     """Write `report.html` and the figures when the run ends."""
+    tensorboard: bool = False
+    """Also log the metrics to `tensorboard/`. It needs the extra of that name."""
     format1: bool = False
     """Keep the rules of format 1 run folders on `iter_size`, noise and plug-ins, to resume them."""
 

@@ -24,6 +24,7 @@ _ADDED: dict[str, Any] = {
     "cohorts": {},
     "stack": None,
     "model": None,
+    "tensorboard": False,
     "kernels": False,
     "server_optimizer.name": "sgd",
     "rate_schedule.name": "constant",

@@ -44,6 +44,8 @@ def plain(values: Mapping[str, Any]) -> dict[str, Any]:
     def as_plain(value: Any) -> Any:
         if callable(value):
             return name_of(value, named)
+        if isinstance(value, range):
+            return list(value)
         return value.tolist() if hasattr(value, "tolist") else str(value)
 
     return dict(json.loads(json.dumps(dict(values), default=as_plain)))

@@ -13,7 +13,7 @@ class Role(Enum):
 
     SEED = "seed"
     LENGTH = "rounds"
-    REPORT = "report"
+    REPORT = "report|tensorboard"
     OUTPUT = "save_updates|save_rounds|reference_csv"
     TEST_IMAGES = r"evaluation\.images"
     MEASURING = "evaluation"

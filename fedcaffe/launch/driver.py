@@ -17,6 +17,8 @@ from fedcaffe.config.formats import is_format1
 from fedcaffe.config.project import read_project, run_name
 from fedcaffe.engines.engine import Engine, parse_gpus
 from fedcaffe.errors import RunError
+from fedcaffe.launch.callback import OnRound, ask
+from fedcaffe.nets.spec import require
 from fedcaffe.runs import records
 from fedcaffe.runs.files import default_folder
 from fedcaffe.runs.reader import Run
@@ -52,11 +54,14 @@ def train(
     resume: bool = False,
     train_warmup: bool = False,
     model: Any = None,
+    on_round: OnRound | None = None,
 ) -> Run:
     """Run `fedcaffe train`. The arguments are its flags; `settings` holds the `--set` keys.
 
     `model` is that setting. Here it may also be a module, or a class or function that makes one.
+    `on_round` is called with each `Round`, and may return further columns for `metrics.csv`.
     """
+    require(on_round is None or callable(on_round), "on_round must be a function of the round")
     if resume and out is not None and solver is None and params is None:
         solver = Run(out).path / SOLVER
     settings = with_shortcuts(settings, weights=weights, rounds=rounds, seed=seed, model=model)
@@ -72,7 +77,7 @@ def train(
         chosen.open(simulation.workload)
         with open_run(simulation, folder, resume) as writer:
             log.info("Writing %s, with %s", folder, chosen.description())
-            finish(writer, chosen, advance([writer], chosen))
+            finish(writer, chosen, advance([writer], chosen, on_round=on_round))
     return Run(folder)
 
 
@@ -85,6 +90,7 @@ def advance(
     engine: Engine,
     until: int | None = None,
     seconds: float = math.inf,
+    on_round: OnRound | None = None,
 ) -> ServerState:
     """Run rounds, and record each with every writer that lacks it.
 
@@ -101,13 +107,16 @@ def advance(
     with threadpool_limits(1), modules_from(simulation.project.folders):
         while state.round < last and not out_of_time:
             with _naming_the_round(state.round + 1, leader.folder):
-                state, scores = _one_round(leader, writers, engine, state)
+                state, scores, is_stopped = _one_round(leader, writers, engine, state, on_round)
+                last = state.round if is_stopped else last
                 now = time.monotonic()
                 out_of_time = now - started > seconds
                 if now - saved >= pause or state.round >= last or out_of_time:
                     for writer in (writer for writer in writers if writer.round == state.round):
                         writer.checkpoint(state)
                     saved = now
+                if is_stopped:
+                    leader.end_here()
             left = (now - started) / (state.round - first) * max(last - state.round, 0)
             log.info(_progress(state.round, last, scores, leader, left))
     return state
@@ -126,25 +135,38 @@ def _naming_the_round(round: int, folder: Path) -> Iterator[None]:
 
 
 def _one_round(
-    leader: RunWriter, writers: Sequence[RunWriter], engine: Engine, state: ServerState
-) -> tuple[ServerState, Scores | None]:
+    leader: RunWriter,
+    writers: Sequence[RunWriter],
+    engine: Engine,
+    state: ServerState,
+    on_round: OnRound | None,
+) -> tuple[ServerState, Scores | None, bool]:
+    """The next state, its scores, and whether `on_round` has stopped the run."""
     outcome = run_round(leader.simulation, engine, state)
     state = outcome.state
     weights = final_weights(leader.simulation, engine, state)
     measured: dict[str, tuple[Scores, float]] = {}
+
+    def rows_of(writer: RunWriter, with_scores: bool) -> tuple[records.Rows, Scores | None]:
+        if with_scores and writer.measuring not in measured:
+            started = time.perf_counter()
+            found = evaluate(writer.simulation, engine, weights, state.of(ADVERSARY))
+            measured[writer.measuring] = found, time.perf_counter() - started
+        scores, seconds = measured[writer.measuring] if with_scores else (None, 0.0)
+        return records.rows(writer.simulation, outcome, scores, outcome.seconds + seconds), scores
+
+    is_stopped = False
     for writer in (writer for writer in writers if writer.round < state.round):
-        simulation, scores, seconds = writer.simulation, None, 0.0
-        if is_due(simulation, state.round):
-            if writer.measuring not in measured:
-                started = time.perf_counter()
-                scores = evaluate(simulation, engine, weights, state.of(ADVERSARY))
-                measured[writer.measuring] = scores, time.perf_counter() - started
-            scores, seconds = measured[writer.measuring]
-        rows = records.rows(simulation, outcome, scores, outcome.seconds + seconds)
-        writer.record(outcome, weights, rows)
+        rows, scores = rows_of(writer, is_due(writer.simulation, state.round))
+        own: Mapping[str, Any] = {}
+        if on_round:
+            own, is_stopped = ask(on_round, writer.simulation, engine, weights, rows)
+        if is_stopped:
+            rows, scores = rows_of(writer, with_scores=True)
+        writer.record(outcome, weights, rows, own)
     for warning in records.warnings(outcome, scores):
         log.warning("Round %d: %s", state.round, warning)
-    return state, scores
+    return state, scores, is_stopped
 
 
 def _progress(round: int, last: int, scores: Scores | None, writer: RunWriter, left: float) -> str:

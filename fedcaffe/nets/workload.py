@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Sequence
 
 from fedcaffe.nets.architecture import Architecture
-from fedcaffe.nets.graph import MODULE
 from fedcaffe.nets.fillers import Shape
-from fedcaffe.nets.graph import Graph, Node, blob_name
+from fedcaffe.nets.graph import MODULE, Graph, Node, blob_name
 from fedcaffe.nets.prototxt import parse
 from fedcaffe.nets.schema import Message, pb
 from fedcaffe.nets.solver import Rule

@@ -43,6 +43,8 @@ class Mark(NamedTuple):
 class Progress(NamedTuple):
     round: int
     tables: dict[str, Mark]
+    columns: tuple[str, ...] = ()
+    """Those that `on_round` has added to the metrics."""
 
 
 @contextmanager
@@ -62,7 +64,8 @@ def read_progress(folder: Path) -> Progress | None:
         sizes = json.loads(str(stored["tables"]))
         checks = json.loads(str(stored.get("table_checks", "{}")))
         marks = {name: Mark(size, *checks.get(name, ())) for name, size in sizes.items()}
-        return Progress(int(stored["round"]), marks)
+        columns = json.loads(str(stored.get("columns", "[]")))
+        return Progress(int(stored["round"]), marks, tuple(columns))
 
 
 def read_vectors(folder: Path, size: int) -> tuple[np.ndarray, np.ndarray, dict[str, MethodState]]:
@@ -92,6 +95,7 @@ def write(
         "round": progress.round,
         "tables": json.dumps({name: mark.size for name, mark in progress.tables.items()}),
         "table_checks": json.dumps({name: mark[1:] for name, mark in progress.tables.items()}),
+        "columns": json.dumps(progress.columns),
         "weights": weights,
         "last_step": last_step,
     }

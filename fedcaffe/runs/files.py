@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import csv
 import io
+import math
 import os
 import re
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, BinaryIO, Iterable, Iterator, Sequence
 
 from filelock import FileLock, Timeout
 
 from layers.settings import InputError
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 LOCK = ".lock"
 PARTIAL = ".partial"
@@ -86,6 +90,15 @@ def csv_bytes(rows: Iterable[Sequence[Any]]) -> bytes:
 def read_table(path: Path) -> list[dict[str, Any]]:
     """Rows with numbers as numbers, and empty cells as None."""
     return as_rows(read_cells(path), path)
+
+
+def as_frame(rows: list[dict[str, Any]], path: Path) -> DataFrame:
+    """The rows that were read from `path`, with NaN for an empty cell."""
+    import pandas  # Slow to import.
+
+    header = read_cells(path)[0] if not rows and path.is_file() else None
+    filled = [{key: math.nan if v is None else v for key, v in row.items()} for row in rows]
+    return pandas.DataFrame(filled, columns=header)
 
 
 def as_rows(cells: list[list[Any]], path: Path) -> list[dict[str, Any]]:

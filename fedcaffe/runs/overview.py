@@ -18,8 +18,7 @@ from fedcaffe.methods.attacks.training import TRAININGS
 from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.methods.optimizers import OPTIMIZERS
 from fedcaffe.methods.rates import RATE_SCHEDULES
-from fedcaffe.nets.graph import MODULE
-from fedcaffe.nets.graph import blob_name
+from fedcaffe.nets.graph import MODULE, blob_name
 from fedcaffe.runs.resolved import flat_settings
 from fedcaffe.simulation.setup import Simulation
 from layers.batches import DataSettings

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedcaffe.config import formats
 from fedcaffe.runs.checkpoint import Mark, Progress, read_progress
-from fedcaffe.runs.files import as_rows, read_cells
+from fedcaffe.runs.files import as_frame, as_rows, read_cells
 from fedcaffe.runs.lifespan import Lifespan, lifespan_of
 from layers.settings import InputError, suggest
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 FINAL = "final.caffemodel"
 FINAL_STATE = "final.pt"
 REPORT = "report.html"
 UPDATES = "updates"
+PART_COLUMN = re.compile(r"attack_success_\d+")
 
 # The columns that reports rely on.
 _COLUMNS = {
@@ -60,6 +65,10 @@ class Run:
                     "rounds; put the original back"
                 )
         return rows
+
+    def frame(self, name: str = "metrics") -> DataFrame:
+        """A table as a pandas frame."""
+        return as_frame(self.table(name), self.path / f"{Path(name).stem}.csv")
 
     def _progress(self) -> Progress | None:
         """None also if the checkpoint is damaged: the tables can be read without it."""
@@ -116,7 +125,7 @@ def _check_values(rows: list[dict[str, Any]], needed: tuple[str, ...], path: Pat
     for number, row in enumerate(rows, 2):
         if missing := [column for column in needed if column not in row]:
             raise InputError(f"{path}: its first row is no header with {', '.join(missing)}")
-        rates = [column for column in row if str(column).startswith(_RATES)]
+        rates = [each for each in row if each in _RATES or PART_COLUMN.fullmatch(str(each))]
         for column in {*needed, *rates} - {"warning"}:
             value = row[column]
             is_text = isinstance(value, str) or (value is None and column == "round")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Sequence
 
 import numpy as np
 
@@ -17,14 +17,13 @@ from layers.triggers import WHOLE
 
 Rows = Dict[str, List[List[Any]]]
 
+METRICS = "metrics.csv"
 DEFENCE_HEADER = ["round", "attackers_stopped", "honest_wronged", "seconds"]
 
 
-def headers(simulation: Simulation) -> dict[str, list[str]]:
-    parts = [f"attack_success_{part}" for part in measured_parts(simulation) if part != WHOLE]
+def headers(simulation: Simulation, added: Sequence[str] = ()) -> dict[str, list[str]]:
     tables = {
-        "metrics.csv": ["round", "accuracy", "loss", "target_accuracy", "attack_success"]
-        + [*parts, "seconds"],
+        METRICS: ["round", *measures(simulation, None), "seconds", *added],
         "participants.csv": ["round", "participant", "attacker", "samples", "loss", "update_norm"]
         + ["weight", "distance", "score"],
         "defence.csv": DEFENCE_HEADER,
@@ -33,10 +32,9 @@ def headers(simulation: Simulation) -> dict[str, list[str]]:
     return {**tables, **reference_tables.HEADERS} if simulation.experiment.reference_csv else tables
 
 
-def empty_tables(simulation: Simulation) -> dict[str, bytes]:
-    return {
-        name: csv_bytes([header] if header else []) for name, header in headers(simulation).items()
-    }
+def empty_tables(simulation: Simulation, added: Sequence[str] = ()) -> dict[str, bytes]:
+    named = headers(simulation, added).items()
+    return {name: csv_bytes([header] if header else []) for name, header in named}
 
 
 def warnings(outcome: Outcome, scores: Scores | None) -> list[str]:
@@ -52,7 +50,7 @@ def defence_row(sent: Submissions, decision: Decision) -> list[Any]:
 def rows(simulation: Simulation, outcome: Outcome, scores: Scores | None, seconds: float) -> Rows:
     number = outcome.state.round
     tables: Rows = {
-        "metrics.csv": [[number, *_measures(simulation, scores), round(seconds, 3)]],
+        METRICS: [[number, *measures(simulation, scores).values(), round(seconds, 3)]],
         "participants.csv": _participants(simulation, outcome),
         "defence.csv": [defence_row(outcome.sent, outcome.decision)],
         "warnings.csv": [[number, warning] for warning in warnings(outcome, scores)],
@@ -62,12 +60,15 @@ def rows(simulation: Simulation, outcome: Outcome, scores: Scores | None, second
     return tables
 
 
-def _measures(simulation: Simulation, scores: Scores | None) -> list[Any]:
+def measures(simulation: Simulation, scores: Scores | None) -> dict[str, float | None]:
     parts = measured_parts(simulation) or [WHOLE]
+    success = ["attack_success" + f"_{part}" * (part != WHOLE) for part in parts]
+    names = ["accuracy", "loss", "target_accuracy", *success]
     if scores is None:
-        return [None] * (3 + len(parts))
+        return dict.fromkeys(names)
     tallies = [scores.target_class, *map(scores.triggered.get, parts)]
-    return [scores.clean.rate, scores.clean.loss, *(tally and tally.rate for tally in tallies)]
+    rates = [tally.rate if tally else None for tally in tallies]
+    return dict(zip(names, [scores.clean.rate, scores.clean.loss, *rates]))
 
 
 def _participants(simulation: Simulation, outcome: Outcome) -> list[list[Any]]:

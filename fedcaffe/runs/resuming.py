@@ -13,7 +13,7 @@ from fedcaffe.config.project import ProjectFiles
 from fedcaffe.config.roles import Role, without
 from fedcaffe.nets.schema import pb
 from fedcaffe.runs import checkpoint, records
-from fedcaffe.runs.checkpoint import CHECKPOINT, Mark
+from fedcaffe.runs.checkpoint import CHECKPOINT, Mark, Progress
 from fedcaffe.runs.files import csv_bytes, read_cells
 from fedcaffe.runs.reader import FINAL, Run
 from fedcaffe.runs.resolved import flat_settings, stored_project
@@ -23,14 +23,15 @@ from layers.settings import InputError
 MAY_CHANGE = (Role.LENGTH, Role.REPORT)
 
 
-def check_resume(simulation: Simulation, folder: Path) -> tuple[int, dict[str, bytes]]:
+def check_resume(simulation: Simulation, folder: Path) -> tuple[Progress, dict[str, bytes]]:
     """The last whole round, and what each table held after it."""
     _check_settings(simulation, Run(folder))
-    tables, progress = records.empty_tables(simulation), checkpoint.read_progress(folder)
+    progress = checkpoint.read_progress(folder)
     if progress is None:
         if (folder / FINAL).is_file():
             raise InputError(f"{folder}: has lost its {CHECKPOINT}; give another --out")
-        return 0, tables
+        return Progress(0, {}), records.empty_tables(simulation)
+    tables = records.empty_tables(simulation, progress.columns)
     last = simulation.roster.span(simulation.experiment.rounds)[-1]
     if last < progress.round:
         raise InputError(f"{folder}: has run {progress.round} rounds, more than {last}")
@@ -39,7 +40,7 @@ def check_resume(simulation: Simulation, folder: Path) -> tuple[int, dict[str, b
         if name not in progress.tables:
             raise InputError(f"{folder / CHECKPOINT}: is another run's; it does not know {name}")
         tables[name] = _table_at(folder / name, progress.tables[name], header)
-    return progress.round, tables
+    return progress, tables
 
 
 def _table_at(path: Path, mark: Mark, header: bytes) -> bytes:
@@ -50,8 +51,10 @@ def _table_at(path: Path, mark: Mark, header: bytes) -> bytes:
     if not path.is_file():
         raise InputError(f"{path}: is missing, so the run has lost rows; put it back")
     kept = path.read_bytes()[: mark.size]
-    if not is_as_marked(kept):  # A spreadsheet may have saved the same values in its own way.
-        kept = csv_bytes(read_cells(path))[: mark.size]
+    if not is_as_marked(kept):
+        # A spreadsheet may have saved it in its own way, or a crash followed a new column.
+        width = header.count(b",") + 1 if header else None
+        kept = csv_bytes(row[:width] for row in read_cells(path))[: mark.size]
     if not is_as_marked(kept):
         is_short = kept.count(b"\n") < mark.rows if mark.rows else len(kept) < mark.size
         problem = "has lost rows" if is_short else "was cut short or changed by another program"

@@ -9,9 +9,9 @@ from __future__ import annotations
 import json
 import os
 import platform
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 import yaml
@@ -22,16 +22,19 @@ from fedcaffe.config.roles import Role, only
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.torch_files import serialized
 from fedcaffe.runs import checkpoint, records
+from fedcaffe.runs.board import Board
 from fedcaffe.runs.checkpoint import Mark, Progress
 from fedcaffe.runs.files import (
     PARTIAL,
     csv_bytes,
     is_vacant,
     locked,
+    read_cells,
     replacing,
     write_atomically,
 )
 from fedcaffe.runs.reader import FINAL, FINAL_STATE, REPORT, UPDATES, Run
+from fedcaffe.runs.records import METRICS
 from fedcaffe.runs.resolved import flat_settings, resolved_files
 from fedcaffe.runs.resuming import MAY_CHANGE, check_resume
 from fedcaffe.simulation.attack import sends_gradients
@@ -62,7 +65,8 @@ def open_run(simulation: Simulation, folder: Path, resume: bool) -> Iterator[Run
     _require_usable(folder, resume)
     with locked(folder):
         _require_usable(folder, resume)
-        yield RunWriter(simulation, folder)
+        with closing(RunWriter(simulation, folder)) as writer:
+            yield writer
 
 
 def _require_usable(folder: Path, resume: bool) -> None:
@@ -78,6 +82,8 @@ class RunWriter:
         self.simulation, self.folder = simulation, folder
         self.round = 0
         self._marks: dict[str, Mark] = {}
+        self._columns: tuple[str, ...] = ()
+        self._board: Board | None = None
         self._info: dict[str, Any]
         settings = flat_settings(simulation.project)
         scoring = Role.TEST_IMAGES, Role.MEASURING, Role.BACKDOOR, Role.MODULES
@@ -88,6 +94,12 @@ class RunWriter:
         else:
             self._create(settings)
             self._restore_tables(records.empty_tables(simulation))
+        if simulation.experiment.tensorboard:
+            self._board = Board(Run(folder))
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
 
     def _create(self, settings: dict[str, Any]) -> None:
         simulation = self.simulation
@@ -110,9 +122,13 @@ class RunWriter:
 
     def _reopen(self, settings: dict[str, Any]) -> None:
         self._info = Run(self.folder).info
-        self.round, tables = check_resume(self.simulation, self.folder)
+        progress, tables = check_resume(self.simulation, self.folder)
+        self.round, self._columns = progress.round, progress.columns
         self._restore_tables(tables)
         self._allow(only(settings, *MAY_CHANGE))
+
+    def end_here(self) -> None:
+        self._allow({"rounds": self.round})
 
     def _allow(self, changed: dict[str, Any]) -> None:
         written = read_mapping(self.folder / EXPERIMENT)
@@ -150,10 +166,18 @@ class RunWriter:
             return f"Earlier rounds ran with {before}, so the last digits will differ from one run"
         return None
 
-    def record(self, outcome: Outcome, weights: np.ndarray, rows: records.Rows) -> None:
-        """Write a round's results, which count once `checkpoint` has followed."""
+    def record(
+        self, outcome: Outcome, weights: np.ndarray, rows: records.Rows, own: Mapping[str, Any]
+    ) -> None:
+        """Write a round's results, and the user's `own`. They count once `checkpoint` follows."""
         state, experiment = outcome.state, self.simulation.experiment
         set_aside(self.folder)
+        self._add_columns([name for name in own if name not in self._columns])
+        metrics = [*rows[METRICS][0], *map(own.get, self._columns)]
+        rows = {**rows, METRICS: [metrics]}
+        if self._board:
+            header = records.headers(self.simulation, self._columns)[METRICS]
+            self._board.add([dict(zip(header, metrics))])
         for name, added in rows.items():
             if added:
                 content = csv_bytes(added)
@@ -170,11 +194,18 @@ class RunWriter:
                 np.savez(stream, **arrays)
         self.round = state.round
 
+    def _add_columns(self, names: list[str]) -> None:
+        if names:
+            self._columns += tuple(names)
+            header = records.headers(self.simulation, self._columns)[METRICS]
+            padded = [row + [None] * len(names) for row in read_cells(self.folder / METRICS)[1:]]
+            self._restore_tables({METRICS: csv_bytes([header, *padded])})
+
     def checkpoint(self, state: ServerState) -> None:
         for name in self._marks:
             with (self.folder / name).open("ab") as table:
                 os.fsync(table.fileno())
-        progress = Progress(state.round, self._marks)
+        progress = Progress(state.round, self._marks, self._columns)
         checkpoint.write(self.folder, progress, state.weights, state.last_step, state.owned)
 
     def save_final(self, weights: np.ndarray) -> None:

@@ -10,10 +10,9 @@ from typing import Sequence
 from fedcaffe.config import feed
 from fedcaffe.config.project import ProjectFiles
 from fedcaffe.engines.engine import Engine
-from fedcaffe.nets.graph import MODULE
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.gradients import refuse_corrupted_gradients, refuse_missing_gradients
-from fedcaffe.nets.graph import Graph, Node, Probe, build_graph
+from fedcaffe.nets.graph import MODULE, Graph, Node, Probe, build_graph
 from fedcaffe.nets.prototxt import NetFile, to_text
 from fedcaffe.nets.schema import TEST, TRAIN, Message
 from fedcaffe.nets.solver import Rule

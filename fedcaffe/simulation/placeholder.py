@@ -7,9 +7,8 @@ from typing import Sequence
 from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.engines.kind import Kind
 from fedcaffe.nets.architecture import Architecture
-from fedcaffe.nets.graph import MODULE
 from fedcaffe.nets.fillers import Shape
-from fedcaffe.nets.graph import Graph
+from fedcaffe.nets.graph import MODULE, Graph
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import Spec, require
 from fedcaffe.nets.table import refuse_other_sections

@@ -12,6 +12,7 @@ import numpy as np
 from fedcaffe.config.dba import checkpoints
 from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.config.project import ProjectFiles
+from fedcaffe.engines import availability
 from fedcaffe.engines.engine import Engine
 from fedcaffe.methods.attacks.sending import Scale
 from fedcaffe.methods.attacks.training import Neurotoxin
@@ -110,6 +111,8 @@ class Simulation:
 
 def prepare(project: ProjectFiles, engine: Engine) -> Simulation:
     """Make every check that can be made without training."""
+    can_log = not project.experiment.tensorboard or availability.has("tensorboard")
+    require(can_log, "tensorboard: true needs TensorBoard (pip install tensorboard)")
     workload = build_workload(project, engine)
     source = Source(workload.train.data, training=True)
     with modules_from(project.folders):

@@ -14,8 +14,7 @@ from fedcaffe.engines.pytorch.blobs import Blob, python_layer
 from fedcaffe.engines.pytorch.devices import Target
 from fedcaffe.engines.pytorch.modules.running import Runner
 from fedcaffe.engines.pytorch.rewrite import optimized
-from fedcaffe.nets.graph import MODULE
-from fedcaffe.nets.graph import Node, blob_name
+from fedcaffe.nets.graph import MODULE, Node, blob_name
 from fedcaffe.nets.workload import Side
 
 

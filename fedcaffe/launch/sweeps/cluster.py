@@ -10,6 +10,7 @@ import logging
 import os
 import tempfile
 import time
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import Any, Dict, Sequence
 
 from fedcaffe.engines.kind import Kind
 from fedcaffe.launch.sweeps.jobs import Ended, Job, Runner
+from fedcaffe.runs import board
 from fedcaffe.runs.checkpoint import CHECKPOINT
 from fedcaffe.runs.files import LOCK, write_atomically
 from fedcaffe.runs.reader import FINAL, REPORT, UPDATES, Run
@@ -35,9 +37,16 @@ PATIENCE_SECONDS = 120
 _RETRIES = 5
 # Each of these says that what comes before it is complete.
 _WRITTEN_LAST = ["", CHECKPOINT, FINAL, REPORT]
-_LOCAL = (LOCK, "__pycache__")
+_LOCAL = (LOCK, "__pycache__", board.FOLDER)
 # No later round reads these.
-_OUTPUTS = (UPDATES, "round_*.caffemodel", "*final.caffemodel", "*final.pt", "*report.html", "figures")
+_OUTPUTS = (
+    UPDATES,
+    "round_*.caffemodel",
+    "*final.caffemodel",
+    "*final.pt",
+    "*report.html",
+    "figures",
+)
 
 
 def _pack(folders: Sequence[Path], skipped: Sequence[str] = ()) -> list[Files]:
@@ -61,7 +70,7 @@ def _unpack(files: Files, folder: Path) -> None:
 
 
 def _work_on_node(
-    packed: list[Files], until: int | None, arrays: Arrays, checksum: str, options: dict[str, Any]
+    packed: list[Files], job: Job, arrays: Arrays, checksum: str, options: dict[str, Any]
 ) -> tuple[list[Files], bool]:
     if options["version"] != __version__:
         raise InputError(f"a node has FedCaffe {__version__}, and the sweep {options['version']}")
@@ -71,7 +80,7 @@ def _work_on_node(
         for files, folder in zip(packed, folders):
             _unpack(files, folder)
         arguments = options["engine"], options["gpus"], data, options["seconds"], options["rounds"]
-        done = Runner().work(Job(folders, until), *arguments)
+        done = Runner().work(replace(job, folders=folders), *arguments)
         return _pack(folders), done
 
 
@@ -156,7 +165,7 @@ class RayExecutor:
     def _submit(self, job: Job) -> Any:
         checksum = Run(job.folders[0]).info["data"]["train"]
         packed = _pack(job.folders, _OUTPUTS)
-        return self._task.remote(packed, job.until, self._data[checksum], checksum, self._options)
+        return self._task.remote(packed, job, self._data[checksum], checksum, self._options)
 
     def run(self, jobs: Sequence[Job], ended: Ended) -> None:
         waiting = list(jobs)[::-1]
@@ -181,6 +190,8 @@ class RayExecutor:
                 set_aside(folder)
                 _unpack(files, folder)
                 drop_set_aside(folder)
+                if Run(folder).settings.get("tensorboard"):
+                    board.Board(Run(folder)).close()
             if done:
                 ended(job, None)
             else:

@@ -65,14 +65,15 @@ class Cell:
 @dataclass(frozen=True)
 class Grid:
     name: str
-    path: Path
+    path: Path | None
+    """None if the grid was given in Python."""
     file: SweepFile
     overrides: Mapping[str, Any]
     """From --set. They win over the file, and over the grid's named variants."""
 
     @property
     def is_shipped(self) -> bool:
-        return self.path.parent == presets.FOLDER / "sweeps"
+        return self.path is not None and self.path.parent == presets.FOLDER / "sweeps"
 
     def cells(self) -> list[Cell]:
         file, cells = self.file, []
@@ -94,7 +95,8 @@ class Grid:
 
     def project(self, cell: Cell, data: str | None, format1: bool = False) -> ProjectFiles:
         given = cell.solver, cell.params, cell.settings, data
-        return read_project(*given, beside=self.path.parent, format1=format1)
+        beside = self.path.parent if self.path else Path()
+        return read_project(*given, beside=beside, format1=format1)
 
 
 def _label(value: Any) -> str:
@@ -118,20 +120,23 @@ def _folder_name(label: str) -> str:
 
 
 def read_sweep(
-    name: str,
+    name: str | Path | None,
     solver: str | None = None,
     seeds: Sequence[int] | None = None,
     settings: Mapping[str, Any] | None = None,
+    grid: Mapping[str, Any] | None = None,
 ) -> Grid:
-    path = presets.find_yaml(name, [Path(), presets.FOLDER / "sweeps"], "sweep")
-    file = validate(SweepFile, read_mapping(path), str(path))
-    flags = {"solver": solver, "seeds": seeds}
-    given = {key: value for key, value in flags.items() if value}
-    file = validate(SweepFile, {**file.model_dump(), **given}, str(path))
+    folders = [Path(), presets.FOLDER / "sweeps"]
+    path = None if name is None else presets.find_yaml(name, folders, "sweep")
+    where = str(path or "sweep")
+    file = validate(SweepFile, read_mapping(path) if path else {}, where)
+    flags = {"solver": solver, "seeds": seeds, "grid": grid}
+    given = {key: value for key, value in flags.items() if value is not None}
+    file = validate(SweepFile, {**file.model_dump(), **given}, where)
     overrides = dict(settings or {})
     if "seed" in {**file.set, **file.grid, **overrides}:
-        raise InputError(f"{path}: give seeds under `seeds`, or with --seeds")
+        raise InputError(f"{where}: give seeds under `seeds`, or with --seeds")
     for key in overrides:
         if isinstance(file.grid.get(key), list):
-            raise InputError(f"--set {key}: {path} varies it; `fedcaffe init` copies a sweep out")
-    return Grid(path.stem, path, file, overrides)
+            raise InputError(f"--set {key}: {where} varies it; `fedcaffe init` copies a sweep out")
+    return Grid(Path(where).stem, path, file, overrides)

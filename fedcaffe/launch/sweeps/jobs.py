@@ -18,6 +18,7 @@ from fedcaffe.launch.driver import advance, finish
 from fedcaffe.runs.resolved import stored_project
 from fedcaffe.runs.writer import open_run
 from fedcaffe.simulation.setup import prepare
+from layers import handed
 from layers.settings import InputError
 
 
@@ -26,6 +27,8 @@ class Job:
     folders: tuple[Path, ...]
     until: int | None = None
     """The last of the rounds that several runs share. None finishes a single run."""
+    model: bytes = handed.packed([])
+    """A model that only the sweep's own process has."""
 
 
 Ended = Callable[[Job, Optional[str]], None]
@@ -54,6 +57,7 @@ class Runner:
         most_rounds: int = MAX_ROUNDS,
     ) -> bool:
         """Advance the job for about that long, or that far, and say whether it is done."""
+        handed.unpack(job.model)
         engine = Engine(engine_name, gpus, workers=1, sharers=self._gpu_sharers)
         with engine, ExitStack() as stack:
             simulations = [prepare(stored_project(folder, data), engine) for folder in job.folders]

@@ -8,46 +8,76 @@ import logging
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import Collection, Iterator, Sequence, TypeVar
+from typing import Any, Collection, Iterator, Mapping, Sequence, TypeVar
 
 from fedcaffe.config.formats import INFO, is_format1
+from fedcaffe.config.overrides import plain
 from fedcaffe.config.roles import Role, only
-from fedcaffe.engines.engine import Engine
+from fedcaffe.engines.engine import Engine, parse_gpus
 from fedcaffe.errors import RunError
+from fedcaffe.launch.driver import with_shortcuts
 from fedcaffe.launch.sweeps.cluster import RayExecutor
-from fedcaffe.launch.sweeps.grid import Cell, Grid
+from fedcaffe.launch.sweeps.grid import Cell, Grid, read_sweep
 from fedcaffe.launch.sweeps.jobs import Executor, Job, LocalExecutor
-from fedcaffe.launch.sweeps.results import write_results
+from fedcaffe.launch.sweeps.stored import MARK, Sweep
 from fedcaffe.nets.spec import require
 from fedcaffe.runs.alike import grouped, kind_of
-from fedcaffe.runs.files import is_vacant, locked, write_atomically
+from fedcaffe.runs.files import default_folder, is_vacant, locked, write_atomically
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.resolved import flat_settings
 from fedcaffe.runs.resuming import check_resume
 from fedcaffe.runs.writer import open_run
 from fedcaffe.simulation.resources import needs, worker_count
 from fedcaffe.simulation.setup import Simulation, prepare
+from layers import handed
 from layers.settings import InputError
 
 log = logging.getLogger("fedcaffe")
 
 T = TypeVar("T")
 
-MARK = "sweep.json"
 _PROGRESS_SECONDS = 3
 _MOST_SHARING = 200  # Each run that shares a warm-up holds a file open.
 
 
-def run_sweep(
+def sweep(
+    file: str | Path | None = None,
+    *,
+    grid: Mapping[str, Any] | None = None,
+    solver: str | Path | None = None,
+    seeds: Sequence[int] | None = None,
+    engine: str = "auto",
+    gpu: str | int | Sequence[int] | None = None,
+    workers: int | None = None,
+    data: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    resume: bool = False,
+    ray: str | None = None,
+    model: Any = None,
+) -> Sweep:
+    """Run `fedcaffe sweep`. `grid` is a sweep file's, and needs no file."""
+    given = {"solver": solver, "seeds": seeds, "grid": grid}
+    cells = read_sweep(file, **plain({**given, "settings": with_shortcuts(settings, model=model)}))
+    folder = default_folder(cells.name, resume) if out is None else Path(out)
+    place = None if data is None else str(data)
+    _run_sweep(cells, folder, place, resume, engine, parse_gpus(gpu), workers, ray)
+    return Sweep(folder)
+
+
+def _run_sweep(
     grid: Grid,
     folder: Path,
-    data: str | None = None,
-    resume: bool = False,
-    engine: str = "auto",
-    gpus: Sequence[int] | None = None,
-    workers: int | None = None,
-    ray: str | None = None,
+    data: str | None,
+    resume: bool,
+    engine: str,
+    gpus: Sequence[int] | None,
+    workers: int | None,
+    ray: str | None,
 ) -> None:
+    # Matplotlib is slow to import, and workers never need it.
+    from fedcaffe.launch.sweeps.results import write_results
+
     folder, cells = folder.absolute(), grid.cells()
     is_sweep = (folder / MARK).is_file()
     require(resume or not is_sweep, f"{folder}: holds a sweep; add --resume, or give another --out")
@@ -103,7 +133,7 @@ def _checked(grid: Grid, cell: Cell, data: str | None, engine: Engine, format1: 
     try:
         return prepare(grid.project(cell, data, format1), engine)
     except InputError as error:
-        raise InputError(f"{grid.path} ({cell}): {error}") from error
+        raise InputError(f"{grid.path or grid.name} ({cell}): {error}") from error
 
 
 def _executor(
@@ -145,7 +175,7 @@ def _command(grid: Grid, data: str | None, engine: str) -> list[str]:
     words = [
         "fedcaffe",
         "sweep",
-        grid.name if grid.is_shipped else str(grid.path),
+        grid.name if grid.is_shipped else str(grid.path or MARK),
         "--engine",
         engine,
     ]
@@ -173,14 +203,19 @@ def _run_all(simulations: dict[Path, Simulation], executor: Executor) -> dict[Pa
             if writer.round < shared and not experiment.weights:
                 sharing.setdefault((_warmup_key(simulation), shared), []).append(folder)
     warmups = [
-        Job(tuple(group[start : start + _MOST_SHARING]), until)
+        _job(simulations, group[start : start + _MOST_SHARING], until)
         for (_, until), group in sharing.items()
         for start in range(0, len(group) - 1, _MOST_SHARING)
     ]
     # A shared warm-up that fails is tried again by each run, so that only those at fault fail.
     _run(executor, warmups, "shared warm-up")
-    jobs = [Job((folder,)) for folder in simulations if not Run(folder).finished]
+    jobs = [_job(simulations, [folder]) for folder in simulations if not Run(folder).finished]
     return _run(executor, jobs, "run")
+
+
+def _job(simulations: dict[Path, Simulation], folders: list[Path], until: int | None = None) -> Job:
+    model = simulations[folders[0]].experiment.model
+    return Job(tuple(folders), until, handed.packed([model.name] if model else []))
 
 
 def _run(executor: Executor, jobs: list[Job], what: str) -> dict[Path, str]:

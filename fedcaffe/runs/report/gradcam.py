@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedcaffe.methods.network import Network
-from fedcaffe.nets.graph import MODULE
-from fedcaffe.nets.graph import blob_name
+from fedcaffe.nets.graph import MODULE, blob_name
 from fedcaffe.nets.logits import predictions
 from fedcaffe.nets.workload import Side
 from layers.bilinear import upsample

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from fedcaffe.runs.alike import grouped
 from fedcaffe.runs.files import write_atomically
-from fedcaffe.runs.reader import REPORT, Run
+from fedcaffe.runs.reader import PART_COLUMN, REPORT, Run
 from fedcaffe.runs.report import exhibits, figures, summary
 from fedcaffe.runs.report.comparison import Comparison
 
@@ -55,7 +55,7 @@ def write_comparison(
 
 def _run_lines(runs: Sequence[Run]) -> dict[str, dict[str, figures.Line]]:
     columns = list(runs[0].metrics[0]) if runs[0].metrics else []
-    parts = [column for column in columns if column.startswith("attack_success_")]
+    parts = [column for column in columns if PART_COLUMN.fullmatch(column)]
     success = {"attack_success": "whole trigger", **{c: f"part {c.split('_')[-1]}" for c in parts}}
     panels = {"Accuracy": {"accuracy": "all classes", "target_accuracy": "target class"}}
     if summary.curve(runs[0], "attack_success"):

@@ -158,6 +158,17 @@ class TheRestOfTheTool(ModuleCase):
         self.assert_same_run(run, self.train(model=models.WithLogits))
         self.assertEqual(len(self.train(model=Local, out="run", resume=True, rounds=5).metrics), 5)
 
+    def test_a_sweep_over_lambdas_and_scoring_again(self):
+        self.project()
+        makers = [lambda: models.plain(5), lambda: models.group_norm()]
+        flags = {"workers": 1, "gpu": "none"}
+        sweep = fedcaffe.sweep(grid={"model": makers}, solver="solver.prototxt", **flags)
+        runs = {run.settings["model.name"]: run for run in sweep.runs}
+        for make, name in zip(makers, sorted(runs)):
+            self.assert_scores_as_reported(runs[name], make())
+            scores = fedcaffe.evaluate(runs[name], model=make, **flags)
+            self.assert_close(scores["loss"], runs[name].metrics[-1]["loss"], 1e-6)
+
     def test_every_defence_and_the_seams(self):
         self.project()
         for name in ("batch_norm", "group_norm"):

@@ -27,7 +27,9 @@ class Torchvision(ModuleCase):
             with torch.device("meta"):  # Its own classifier has 120 million weights.
                 net = models.VGG(nn.Identity(), init_weights=False)
             net.features, net.avgpool = features, nn.AdaptiveAvgPool2d(2)
-            net.classifier = nn.Sequential(nn.Linear(64, 8), nn.ReLU(True), nn.Dropout(), nn.Linear(8, 4))
+            net.classifier = nn.Sequential(
+                nn.Linear(64, 8), nn.ReLU(True), nn.Dropout(), nn.Linear(8, 4)
+            )
             return net
 
         self.run_of(make, "with the fast paths")

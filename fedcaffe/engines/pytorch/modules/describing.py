@@ -17,9 +17,8 @@ from fedcaffe.engines.pytorch.modules.running import Tap
 from fedcaffe.engines.pytorch.modules.survey import Step, Trial
 from fedcaffe.engines.pytorch.modules.tracing import traced
 from fedcaffe.nets.architecture import IMAGES, Architecture, Body, Stored, value_named
-from fedcaffe.nets.graph import MODULE
 from fedcaffe.nets.fillers import Shape
-from fedcaffe.nets.graph import Node, Param
+from fedcaffe.nets.graph import MODULE, Node, Param
 from fedcaffe.nets.spec import BlobSpec, require
 from fedcaffe.nets.weights import Entry, LayerBlobs, Layout
 from layers.plugins import load_callable, raised

@@ -1,0 +1,112 @@
+"""Scores a stored model again, on its own trigger and test images or on others."""
+
+from __future__ import annotations
+
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+from threadpoolctl import threadpool_limits
+
+from fedcaffe.config import feed
+from fedcaffe.config.experiment import Attack, ExperimentSettings
+from fedcaffe.config.overrides import flattened, nested, plain
+from fedcaffe.config.project import EXPERIMENT, ProjectFiles, read_project
+from fedcaffe.engines.engine import Engine, parse_gpus
+from fedcaffe.launch.driver import with_shortcuts
+from fedcaffe.methods.state import MethodState
+from fedcaffe.nets.schema import copy_of
+from fedcaffe.nets.spec import require
+from fedcaffe.runs import checkpoint, records
+from fedcaffe.runs.reader import FINAL, Run
+from fedcaffe.runs.resolved import SOLVER
+from fedcaffe.simulation import evaluation
+from fedcaffe.simulation.setup import prepare
+from fedcaffe.simulation.state import ADVERSARY
+from layers.plugins import modules_from
+
+log = logging.getLogger("fedcaffe")
+
+_KEPT = ("seed", "model", "evaluation", "precision", "kernels", "format1")
+_BACKDOOR = r"attack\.extra_data|layers\.[^.]+\.trigger"
+_SCORING = (
+    rf"{_BACKDOOR}|model|precision|kernels|evaluation\.(images|parts)"
+    r"|layers\.[^.]+\.(dataset|root|resize|target|sources)"
+)
+
+
+def evaluate(
+    run: Run | str | Path | None = None,
+    *,
+    solver: str | Path | None = None,
+    params: str | Path | None = None,
+    weights: str | Path | None = None,
+    engine: str = "auto",
+    gpu: str | int | Sequence[int] | None = None,
+    workers: int | None = None,
+    data: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    model: Any = None,
+) -> dict[str, float | None]:
+    """Run `fedcaffe evaluate`. It gives the columns of `metrics.csv` that are scores."""
+    settings = plain(with_shortcuts(settings, model=model))
+    keys = list(flattened(nested(settings)))
+    for key in keys:
+        require(_is(key, _SCORING), f"--set {key}: changes no score of a model that is trained")
+    if run is None:
+        require(weights, "give a run, or --weights with --solver")
+    else:
+        require(solver is None and params is None, "give a run, or --solver and --params")
+        run = run if isinstance(run, Run) else Run(run)
+        solver, params = run.path / SOLVER, run.path / EXPERIMENT
+    file = Path(weights).expanduser() if weights else _final_model(run)
+    require(file.is_file(), f"the weights file {file} is not there")
+    project = read_project(solver, params, settings, data, train_warmup=True)
+    is_own_backdoor = run is not None and not any(_is(key, _BACKDOOR) for key in keys)
+    project = _for_scoring(project, file, is_own_backdoor)
+    with Engine(engine, parse_gpus(gpu), workers) as chosen:
+        simulation = prepare(project, chosen)
+        chosen.open(simulation.workload)
+        adversary: MethodState = {}
+        if run is not None and project.experiment.attack.method != Attack().method:
+            adversary = _adversarys_state(run, simulation.workload.layout.size)
+        with threadpool_limits(1), modules_from(project.folders):
+            found = simulation.initial_weights()
+            scores = evaluation.evaluate(simulation, chosen, found, adversary)
+    if scores.warning:
+        log.warning(scores.warning)
+    return records.measures(simulation, scores)
+
+
+def _is(key: str, pattern: str) -> bool:
+    return bool(re.match(rf"({pattern})(\.|$)", key))
+
+
+def _final_model(run: Run | None) -> Path:
+    assert run is not None
+    is_trained = run.has_all_rounds and (run.path / FINAL).is_file()
+    require(is_trained, f"{run.path}: is unfinished; --resume finishes it, or give --weights")
+    return run.path / FINAL
+
+
+def _adversarys_state(run: Run, size: int) -> MethodState:
+    """With any trigger that it has learned."""
+    path = run.path / checkpoint.CHECKPOINT
+    require(path.is_file(), f"{path} is not there, and holds what the attack has learned")
+    return checkpoint.read_vectors(run.path, size)[2].get(ADVERSARY, {})
+
+
+def _for_scoring(project: ProjectFiles, weights: Path, is_own_backdoor: bool) -> ProjectFiles:
+    """Without the federation, whose checks another data set need not pass."""
+    experiment = project.experiment
+    method = experiment.attack.method if is_own_backdoor else Attack().method
+    attack = Attack(method=method, extra_data=experiment.attack.extra_data)
+    kept = {key: getattr(experiment, key) for key in _KEPT}
+    alone = ExperimentSettings(**kept, attack=attack, cohort=1, weights=str(weights))
+    net = copy_of(project.net.message)
+    for layer in (layer for layer in net.layer if feed.is_ours(layer, feed.DATA)):
+        undealt = {"participants": 1, "participant": 0, "partition": "equal", "holdout": 0}
+        feed.write_param_str(layer, {**feed.read_param_str(layer, ""), **undealt})
+    return replace(project, net=replace(project.net, message=net), experiment=alone)
