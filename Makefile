@@ -28,7 +28,7 @@ endif
 
 .venv/.ready: setup.py requirements/dev.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/python $(PIP) -r requirements/dev.txt -e ".[ray,tensorboard,test]"
+	.venv/bin/python $(PIP) -r requirements/dev.txt -e ".[parquet,ray,tensorboard,test]"
 	@# The tests need none of these two's dependencies, which would replace PyTorch.
 	.venv/bin/python $(PIP) --no-deps byzfl==0.0.11 torchvision==0.28.0
 	touch $@

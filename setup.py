@@ -52,6 +52,7 @@ setup(
         "llvmlite>=0.45; python_version >= '3.10'",
     ],
     extras_require={
+        "parquet": ["pyarrow>=12"],
         "ray": ["ray[client]>=2.10"],
         "tensorboard": ["tensorboard>=2.14"],
         "test": ["hypothesis", "pytest", "pytest-xdist"],

@@ -21,7 +21,7 @@ __all__ = [
     "kernel_initializer",
 ]
 
-CAFFE_LAYERS = ("PartitionDataLayer", "PoisonDataLayer", "BilinearUpsampleLayer")
+CAFFE_LAYERS = ("PartitionDataLayer", "PoisonDataLayer", "NormalizeLayer", "BilinearUpsampleLayer")
 
 
 def __getattr__(name: str) -> Any:

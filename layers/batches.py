@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any, Iterable, Iterator, Literal, NamedTuple, Optional, Tuple
+from typing import Any, Iterable, Iterator, Literal, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field, PositiveInt, SerializeAsAny, field_validator
 
 from layers import datasets
+from layers.datasets.arrays import as_floats
+from layers.datasets.tables import Table
 from layers.draws import MAX_SEED, keyed_random
-from layers.partition import PARTITIONS, Dirichlet, Equal, Partition
+from layers.partition import PARTITIONS, Classes, Dirichlet, Equal, Natural, Partition, Quantity, by_owner
 from layers.plugins import Call, calling, choose, is_built_in
 from layers.settings import InputError, Settings, suggest
 
@@ -22,11 +24,13 @@ MAX_PARTICIPANTS = 1_000_000
 
 class DataSettings(Settings):
     dataset: str = "auto"
-    """A known set's name, or `auto` for the class folders or `.npz` file at `root`."""
+    """A known set's name, `module:callable`, or `auto` for what is at `root`."""
     root: Optional[str] = None
     """Where the data is. Without it, a known set is downloaded to the cache."""
     resize: Optional[Tuple[PositiveInt, PositiveInt]] = None
     """Height and width to which image files are resized."""
+    table: Optional[Table] = None
+    """How to read `root` as a CSV or Parquet table."""
     split: Optional[Literal["train", "test"]] = None
     """Which images to serve. By default the net's phase decides."""
     batch_size: int = Field(default=64, gt=0, le=1_000_000)
@@ -38,7 +42,7 @@ class DataSettings(Settings):
     partition: SerializeAsAny[Partition] = Dirichlet(name="dirichlet")
     """How the images are dealt out."""
     alpha: float = Field(default=0.5, gt=0)
-    """Concentration of the Dirichlet partition."""
+    """Concentration of the partitions `dirichlet`, `dba` and `quantity`."""
     holdout: int = Field(default=0, ge=0)
     """Training images kept from all participants, as the server's root set."""
     flip: bool = False
@@ -58,13 +62,13 @@ class DataSettings(Settings):
     @field_validator("dataset")
     @classmethod
     def _known_dataset(cls, name: str) -> str:
-        if name not in datasets.NAMES:
+        if name not in datasets.NAMES and not datasets.is_function(name):
             raise ValueError(f"unknown data set '{name}'{suggest(name, datasets.NAMES)}")
         return name
 
 
 class Examples(NamedTuple):
-    """Float32 images (N, C, H, W), scaled as the data layer's are, and their labels."""
+    """Float32 inputs, scaled as the data layer's are, and their labels."""
 
     images: np.ndarray
     labels: np.ndarray
@@ -93,11 +97,16 @@ class Source:
     def __init__(self, settings: DataSettings, training: bool) -> None:
         self.settings = settings
         place = settings.dataset, settings.root, settings.resize
-        self.dataset = datasets.load(*place, settings.format1)
+        self.dataset = datasets.load(*place, settings.format1, settings.table)
         self.training = training
         split = settings.split or ("train" if training else "test")
         self.images, self.labels = self.dataset.split(split)
         self._seed = settings.seed or 0
+        self._is_natural = isinstance(settings.partition, Natural)
+        self._owners = self.dataset.arrays.owners if split == "train" else ()
+        if (settings.flip or settings.crop_padding) and self.images.ndim != 4:
+            shape = self.images.shape[1:]
+            raise InputError(f"flip and crop_padding need images of shape (C, H, W), not {shape}")
         if settings.holdout >= len(self.labels):
             raise InputError(f"holdout {settings.holdout} leaves none of {len(self.labels)} images")
 
@@ -109,11 +118,16 @@ class Source:
     def shares(self) -> list[np.ndarray]:
         return self._dealt[1]
 
+    @property
+    def names(self) -> Sequence[str]:
+        """The participants', if they have any."""
+        return self.dataset.arrays.names.owners if self._is_natural else ()
+
     @cached_property
     def _dealt(self) -> tuple[np.ndarray, list[np.ndarray]]:
         settings, everything = self.settings, np.arange(len(self.labels))
         order = keyed_random(self._seed, "holdout").permutation(len(self.labels))
-        if settings.format1 or type(settings.partition) in (Dirichlet, Equal):
+        if settings.format1 or type(settings.partition) in (Dirichlet, Equal, Quantity, Classes):
             root_set = np.sort(order[: settings.holdout])
             rest = np.delete(everything, root_set)
             return root_set, [rest[share] for share in self._split(self.labels[rest])]
@@ -131,6 +145,10 @@ class Source:
 
     def _split(self, labels: np.ndarray) -> list[np.ndarray]:
         partition, count = self.settings.partition, self.settings.participants
+        if self._is_natural and len(self._owners):
+            return by_owner(np.asarray(self._owners), len(self.names))
+        if self._is_natural and not self.training:
+            return [np.arange(len(labels))]
         with calling(partition, "split") as call:
             found = partition.split(labels, count, self.settings.alpha, self._seed)
             rule = f"must return {count} arrays of indices from 0 to {len(labels) - 1}"
@@ -141,8 +159,8 @@ class Source:
         return [share.astype(np.int64) for share in shares]
 
     def share(self, participant: int) -> np.ndarray:
-        if not ROOT_SET <= participant < self.settings.participants:
-            last = self.settings.participants - 1
+        last = len(self.shares) - 1
+        if not ROOT_SET <= participant <= last:
             raise InputError(f"there is no participant {participant}: ids go from 0 to {last}")
         share = self.root_set if participant == ROOT_SET else self.shares[participant]
         if not len(share):
@@ -172,8 +190,7 @@ class Source:
                 yield Batch(order[rows], moves[rows])
 
     def pixels(self, indices: np.ndarray) -> np.ndarray:
-        """The images as float32 in [0, 1]."""
-        return np.divide(self.images[indices], 255, dtype=np.float32)
+        return as_floats(self.images[indices])
 
     def examples_of(self, indices: np.ndarray) -> Examples:
         return Examples(self.pixels(indices), self.labels[indices])

@@ -9,6 +9,7 @@ import numpy as np
 
 from layers.batches import DataSettings, Examples, Holding, Source
 from layers.bilinear import UpsampleSettings, upsample, upsample_gradient
+from layers.normalizing import Normalize
 from layers.poison import Poisoner, PoisonSettings
 from layers.settings import InputError, S, validate
 from layers.yaml_text import parse_mapping
@@ -31,7 +32,7 @@ def _require_blobs(layer: Any, bottom: Blobs, top: Blobs, bottoms: int, tops: in
 
 
 class PartitionDataLayer(caffe.Layer):
-    """Tops: one participant's images, in [0, 1], and their labels."""
+    """Tops: one participant's inputs, with pixels in [0, 1], and their labels."""
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         _require_blobs(self, bottom, top, 0, 2)
@@ -100,6 +101,24 @@ class PoisonDataLayer(caffe.Layer):
         if propagate_down[0]:
             bottom[0].diff[...] = top[0].diff
             self._poisoner.backward(bottom[0].diff, self.poisoned, self._part)
+
+
+class NormalizeLayer(caffe.Layer):
+    """(input - mean) / std, along axis 1."""
+
+    def setup(self, bottom: Blobs, top: Blobs) -> None:
+        _require_blobs(self, bottom, top, 1, 1)
+        self._mean, self._std = _read_settings(self, Normalize).terms(bottom[0].data.shape[1:])
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        top[0].reshape(*bottom[0].data.shape)
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        top[0].data[...] = (bottom[0].data - self._mean) / self._std
+
+    def backward(self, top: Blobs, propagate_down: Sequence[bool], bottom: Blobs) -> None:
+        if propagate_down[0]:
+            bottom[0].diff[...] = top[0].diff / self._std
 
 
 class BilinearUpsampleLayer(caffe.Layer):

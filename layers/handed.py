@@ -19,12 +19,12 @@ def is_handed(name: str) -> bool:
     return name.partition(":")[0] == _PREFIX
 
 
-def name_of(given: Callable[..., Any], others: dict[str, Any]) -> str:
+def name_of(given: Callable[..., Any], others: dict[str, Any], role: str = "") -> str:
     """Its importable name. What has none is kept in this process, under one that `others` lack."""
     module_name, member = getattr(given, "__module__", ""), getattr(given, "__name__", "")
     if module_name != "__main__" and getattr(sys.modules.get(module_name), member, None) is given:
         return f"{module_name}:{member}"
-    name = stem = f"{_PREFIX}:{member or type(given).__name__}"
+    name = stem = f"{_PREFIX}:{role}{member or type(given).__name__}"
     while others.setdefault(name, given) is not given:
         name = f"{stem}-{len(others) + 1}"
     _kept[name] = given

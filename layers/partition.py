@@ -28,6 +28,10 @@ def dirichlet_partition(
         members = random.permutation(np.flatnonzero(labels == label))
         ends = np.rint(np.cumsum(_shares(random, participants, alpha)) * len(members))
         owners[members] = np.searchsorted(ends, np.arange(len(members)), side="right")
+    return by_owner(owners, participants)
+
+
+def by_owner(owners: np.ndarray, participants: int) -> list[np.ndarray]:
     sizes = np.bincount(owners, minlength=participants)
     return np.split(np.argsort(owners, kind="stable"), np.cumsum(sizes)[:-1])
 
@@ -105,4 +109,60 @@ class DBA(Partition):
         return [np.array(share, np.int64) for share in shares]
 
 
-PARTITIONS: dict[str, type[Partition]] = {"dirichlet": Dirichlet, "equal": Equal, "dba": DBA}
+class Quantity(Partition):
+    """Shuffled parts whose sizes are Dirichlet shares; a smaller `alpha` is more uneven."""
+
+    def split(
+        self, labels: np.ndarray, participants: int, alpha: float, seed: int
+    ) -> list[np.ndarray]:
+        return dirichlet_partition(np.zeros(len(labels)), participants, alpha, seed)
+
+
+class Classes(Partition):
+    """Each participant holds a few classes, and a class's holders share it evenly."""
+
+    per_participant: int = Field(default=2, gt=0)
+    """How many classes each holds."""
+
+    def split(
+        self, labels: np.ndarray, participants: int, alpha: float, seed: int
+    ) -> list[np.ndarray]:
+        classes, random = np.unique(labels), keyed_random(seed, "partition")
+        least = -(-len(classes) // participants)
+        if not least <= self.per_participant <= len(classes):
+            raise InputError(
+                f"partition classes: per_participant must be from {least} to {len(classes)} for "
+                f"{participants} participants, not {self.per_participant}"
+            )
+        holds = np.zeros((participants, len(classes)), bool)
+        counts = np.zeros(len(classes))
+        for own in holds:  # Each takes the classes that have the fewest holders so far.
+            own[np.argsort(counts + random.random_sample(len(classes)))[: self.per_participant]] = 1
+            counts += own
+        owners = np.zeros(len(labels), np.int64)
+        for label, holders in zip(classes, holds.T):
+            members = random.permutation(np.flatnonzero(labels == label))
+            owners[members] = np.resize(random.permutation(np.flatnonzero(holders)), len(members))
+        return by_owner(owners, participants)
+
+
+class Natural(Partition):
+    """A participant for each owner that the data names, in the order of their names."""
+
+    def split(
+        self, labels: np.ndarray, participants: int, alpha: float, seed: int
+    ) -> list[np.ndarray]:
+        raise InputError(
+            "partition natural: these inputs have no owners. Set the data layer's table.owner, "
+            "store owner_train in the .npz file, or return owners from the function"
+        )
+
+
+PARTITIONS: dict[str, type[Partition]] = {
+    "dirichlet": Dirichlet,
+    "equal": Equal,
+    "dba": DBA,
+    "quantity": Quantity,
+    "classes": Classes,
+    "natural": Natural,
+}

@@ -103,8 +103,11 @@ class Poisoner:
 
     def check(self, shape: ImageShape) -> None:
         """Refuse a trigger that does not fit images of this shape."""
-        if len(shape) != 3:
-            raise InputError(f"a trigger needs images of shape (C, H, W), not {shape}")
+        if self.settings.trigger.needs_images and len(shape) != 3:
+            raise InputError(
+                f"a trigger needs images of shape (C, H, W), not {shape}; on other inputs, use "
+                "the trigger named features"
+            )
         self.draw(np.zeros((1, *shape), np.float32), WHOLE)
         self.terms(shape, WHOLE)  # A second time, to see that it stays the same.
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from typing import ClassVar, List, NamedTuple, Optional, Tuple
+from typing import Any, ClassVar, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 from PIL import Image
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, SkipValidation, model_validator
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, SkipValidation, field_validator, model_validator
 
 from layers.datasets.images import read_unchecked, read_with_opacity
 from layers.draws import keyed_random
 from layers.plugins import Choice
-from layers.settings import InputError
+from layers.settings import InputError, suggest
 
 WHOLE = -1
 """The part index that means the union of all parts."""
@@ -26,10 +26,12 @@ ImageShape = Tuple[int, ...]
 class Trigger(Choice):
     part_count: ClassVar[int] = 1
     """How many parts attackers can share out. A property will do too."""
+    needs_images: ClassVar[bool] = False
+    """Whether it is refused on inputs that are not (C, H, W)."""
 
     @abstractmethod
     def draw(self, images: np.ndarray, part: int) -> np.ndarray:
-        """Triggered copies of float32 images (N, C, H, W) in [0, 1]. Part -1 is the union."""
+        """Triggered copies of float32 inputs, such as images in [0, 1]. Part -1 is the union."""
 
 
 class Stamp(NamedTuple):
@@ -58,6 +60,8 @@ class StampTrigger(Trigger):
 
 class Pixels(StampTrigger):
     """Parts made of pixels set to 1: given as lists, or generated as a grid of blocks."""
+
+    needs_images: ClassVar[bool] = True
 
     parts: Optional[List[List[Pixel]]] = None
     """A list of `[row, column]` pixels for each part, in place of generated blocks."""
@@ -115,6 +119,7 @@ class Pixels(StampTrigger):
 
 
 class FromFile(StampTrigger):
+    needs_images: ClassVar[bool] = True
     _format1: bool = False
 
     def keep_format1(self) -> None:
@@ -159,6 +164,45 @@ class Blend(FromFile):
             opacity, pattern = _read_stamp(self.image, shape, self._format1)
             return Stamp(self.opacity * opacity, pattern)
         return Stamp(np.array(self.opacity), keyed_random(0, "blend").random_sample(shape))
+
+
+class Features(StampTrigger):
+    """Parts that set features to values, on inputs of any shape (Xie et al., DBA, 2020)."""
+
+    parts: List[Dict[str, float]] = Field(min_length=1)
+    """For each part, `feature: value` pairs. A feature is a column's name, or a flat index."""
+
+    @field_validator("parts", mode="before")
+    @classmethod
+    def _with_text_keys(cls, given: Any) -> Any:
+        if not (isinstance(given, list) and all(isinstance(p, dict) and p for p in given)):
+            raise ValueError("expected a list of parts, such as [{age: 99}, {income: 0}]")
+        return [{str(feature): value for feature, value in part.items()} for part in given]
+
+    @property
+    def part_count(self) -> int:  # type: ignore[override]
+        return len(self.parts)
+
+    def by_index(self, columns: Sequence[str]) -> Features:
+        """The same trigger without names."""
+        indices = {name: str(index) for index, name in enumerate(columns)}
+        for name in (name for part in self.parts for name in part):
+            if columns and name not in indices and not name.isdecimal():
+                raise InputError(f"trigger: the data has no column '{name}'{suggest(name, columns)}")
+        parts = [{indices.get(name, name): v for name, v in part.items()} for part in self.parts]
+        return self.model_copy(update={"parts": parts})
+
+    def stamp(self, shape: ImageShape, part: int) -> Stamp:
+        opacity, pattern = np.zeros((2, math.prod(shape)), np.float32)
+        for values in self.parts if part == WHOLE else [self.parts[part]]:
+            for feature, value in values.items():
+                if not (feature.isdecimal() and int(feature) < len(pattern)):
+                    raise InputError(
+                        f"trigger feature '{feature}' is no index from 0 to {len(pattern) - 1}; "
+                        "names need a federated run on data with columns"
+                    )
+                opacity[int(feature)], pattern[int(feature)] = 1, value
+        return Stamp(opacity.reshape(shape), pattern.reshape(shape))
 
 
 class LabelFlip(StampTrigger):
@@ -210,5 +254,6 @@ TRIGGERS: dict[str, type[Trigger]] = {
     "pixels": Pixels,
     "patch": Patch,
     "blend": Blend,
+    "features": Features,
     "label_flip": LabelFlip,
 }

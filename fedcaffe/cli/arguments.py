@@ -23,7 +23,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--engine": {"choices": ENGINES, "default": "auto", "help": "auto: real Caffe if it imports"},
     "--gpu": {"metavar": "IDS", "help": "such as 0,1, a worker each; none for the CPU"},
     "--workers": {"type": int, "metavar": "N", "help": "processes; default: one a core"},
-    "--data": {"metavar": "DIR", "help": "where the data set is; default: download it"},
+    "--data": {"metavar": "PATH", "help": "the data, or module:callable; default: download it"},
     "--weights": {"metavar": "FILE", "help": "start from these, in place of the warm-up"},
     "--train-warmup": {"action": "store_true", "help": "train the warm-up, in place of weights"},
     "--rounds": {"type": int, "metavar": "N", "help": "the last round"},

@@ -82,7 +82,7 @@ def partition(options: Namespace) -> None:
     simulation = _simulation(options)
     with modules_from(simulation.project.folders):
         counts = overview.class_counts(simulation)
-    print(overview.partition_table(counts))
+    print(overview.partition_table(counts, simulation.source.names))
     if plot:
         from fedcaffe.runs.report import figures
 

@@ -24,6 +24,7 @@ from fedcaffe.methods.optimizers import OPTIMIZERS, SGD, ServerOptimizer
 from fedcaffe.methods.rates import RATE_SCHEDULES, Constant, RateSchedule
 from fedcaffe.methods.training import Training
 from layers.draws import MAX_SEED
+from layers.normalizing import Normalize
 from layers.plugins import calling, choose
 from layers.settings import Settings
 
@@ -39,8 +40,8 @@ class Warmup(Settings):
 
 
 class Attack(Settings):
-    attackers: Union[NonNegativeInt, List[NonNegativeInt]] = 0
-    """Their ids, or how many: then those whose image counts are nearest the mean."""
+    attackers: Union[NonNegativeInt, List[Union[NonNegativeInt, str]]] = 0
+    """Their ids or names, or how many: then those whose image counts are nearest the mean."""
     share: Optional[float] = Field(default=None, gt=0, le=1)
     """In place of `attackers`: this share of all participants, drawn at random."""
     per_round: Optional[PositiveInt] = None
@@ -123,8 +124,8 @@ class ExperimentSettings(Settings):
     """Participants a round."""
     cohort_mode: Literal["scheduled", "random", "fixed"] = "scheduled"
     """Strikers are put in and the rest drawn; everyone is drawn; or `cohort_ids` always train."""
-    cohort_ids: Optional[List[NonNegativeInt]] = None
-    """The fixed cohort. By default the first `cohort` participants that hold images."""
+    cohort_ids: Optional[List[Union[NonNegativeInt, str]]] = None
+    """The fixed cohort's ids or names. By default the first `cohort` participants that hold images."""
     cohorts: Dict[PositiveInt, List[NonNegativeInt]] = {}
     """The ids that train in each round named; other rounds are drawn. A list starts at round 1."""
     local_epochs: int = Field(default=1, gt=0, le=MAX_EPOCHS)
@@ -140,6 +141,8 @@ class ExperimentSettings(Settings):
     warmup: Warmup = Warmup()
     model: Optional[Model] = None
     """A PyTorch module in place of the net: `module:callable`, or its `name` and arguments."""
+    normalize: Optional[Normalize] = None
+    """Inputs become (input - `mean`) / `std` after the trigger; `auto` takes the data's."""
     weights: Optional[str] = None
     """A Caffe or PyTorch weights file to start from, in the round after the warm-up."""
     attack: Attack = Attack()

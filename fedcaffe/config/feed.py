@@ -10,7 +10,7 @@ import yaml
 from fedcaffe.nets.schema import Message
 from layers.yaml_text import parse_mapping
 
-DATA, POISON = "PartitionDataLayer", "PoisonDataLayer"
+DATA, POISON, NORMALIZE = "PartitionDataLayer", "PoisonDataLayer", "NormalizeLayer"
 
 
 def is_ours(layer: Message, kind: str) -> bool:

@@ -56,7 +56,8 @@ def _cut(layers: list[Message], logits: str) -> list[Message | None]:
     images, inner = "", set()
     for index, layer in enumerate(layers):
         is_data = feed.is_ours(layer, feed.DATA)
-        if (is_data or feed.is_ours(layer, feed.POISON)) and layer.top:
+        follows = any(feed.is_ours(layer, kind) for kind in (feed.POISON, feed.NORMALIZE))
+        if (is_data or follows) and layer.top:
             feeds_poison = is_data and any(
                 feed.is_ours(later, feed.POISON) for later in layers[index:]
             )

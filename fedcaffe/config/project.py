@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping, Union
 
 from fedcaffe.config import feed, formats, presets
 from fedcaffe.config.dba import settings as reference
@@ -15,6 +16,7 @@ from fedcaffe.config.overrides import merge, nested, plain, set_fields
 from fedcaffe.nets.prototxt import NetFile
 from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
 from fedcaffe.nets.solver import NET_FIELDS, read_solver, solver_nets
+from layers import handed
 from layers.plugins import modules_from
 from layers.settings import InputError, suggest, validate
 from layers.yaml_text import read_mapping
@@ -24,7 +26,11 @@ MAX_EXTENDS = 16
 _EMPTY = "{} is empty, so the run has the defaults: 10 rounds, no attackers and no defence"
 _FORMAT1 = "This run began in format 1, and keeps its rules on momentum, epochs and labels"
 # Both phases must agree on these, so an override of one layer reaches its twin.
-_COMMON_KEYS = ("dataset", "root", "resize", "trigger", "target", "sources")
+_COMMON_KEYS = ("dataset", "root", "resize", "table", "trigger", "target", "sources")
+_FUNCTION = re.compile(r"[\w.]+:\w+")
+
+Data = Union[str, Path, Callable[..., Any], None]
+"""Where the data is, or the function that gives it."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ def read_project(
     solver: str | Path | None,
     params: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
-    data: str | Path | None = None,
+    data: Data = None,
     train_warmup: bool = False,
     beside: Path = Path(),
     format1: bool = False,
@@ -183,7 +189,7 @@ def _one_net(solver: Message, path: Path) -> NetFile:
 
 
 def _override_layers(
-    project: ProjectFiles, values: Any, data: str | Path | None, where: str
+    project: ProjectFiles, values: Any, data: Data, where: str
 ) -> NetFile:
     net = replace(project.net, message=copy_of(project.net.message))
     layers = list(net.message.layer)
@@ -204,7 +210,7 @@ def _override_layers(
         changes[chosen].update(given)
     for index, (layer, change) in enumerate(zip(layers, changes)):
         if data is not None and feed.is_ours(layer, feed.DATA):
-            change["root"] = _absolute(data, Path())
+            change.update(data_settings(data))
         if feed.is_ours(layer, feed.DATA) or feed.is_ours(layer, feed.POISON):
             written = feed.read_param_str(layer, net.where(index))
             merged = merge(_absolute_layer_paths(written, net.path.parent), change)
@@ -216,6 +222,17 @@ def _override_layers(
         elif change:
             feed.write_param_str(layer, merge(feed.read_param_str(layer, net.where(index)), change))
     return net
+
+
+def data_settings(data: Data) -> dict[str, Any]:
+    if callable(data):
+        return {"dataset": handed.name_of(data, {}, "data "), "root": None}
+    if not isinstance(data, (str, os.PathLike)):
+        kind = type(data).__name__
+        raise InputError(f"data must be a path, or a function of `split`, not a {kind}")
+    if isinstance(data, str) and _FUNCTION.fullmatch(data) and not Path(data).exists():
+        return {"dataset": data, "root": None}
+    return {"root": _absolute(data, Path())}
 
 
 def _trains(layer: Message) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, Iterator, Mapping, Sequence
 from threadpoolctl import threadpool_limits
 
 from fedcaffe.config.formats import is_format1
-from fedcaffe.config.project import read_project, run_name
+from fedcaffe.config.project import Data, read_project, run_name
 from fedcaffe.engines.engine import Engine, parse_gpus
 from fedcaffe.errors import RunError
 from fedcaffe.launch.callback import OnRound, ask
@@ -45,7 +45,7 @@ def train(
     engine: str = "auto",
     gpu: str | int | Sequence[int] | None = None,
     workers: int | None = None,
-    data: str | Path | None = None,
+    data: Data = None,
     weights: str | Path | None = None,
     rounds: int | None = None,
     seed: int | None = None,
@@ -59,6 +59,7 @@ def train(
     """Run `fedcaffe train`. The arguments are its flags; `settings` holds the `--set` keys.
 
     `model` is that setting. Here it may also be a module, or a class or function that makes one.
+    `data` may also be a function, which is called with each `split`.
     `on_round` is called with each `Round`, and may return further columns for `metrics.csv`.
     """
     require(on_round is None or callable(on_round), "on_round must be a function of the round")

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from fedcaffe.config import feed
 from fedcaffe.config.experiment import Attack, ExperimentSettings
 from fedcaffe.config.overrides import flattened, nested, plain
-from fedcaffe.config.project import EXPERIMENT, ProjectFiles, read_project
+from fedcaffe.config.project import EXPERIMENT, Data, ProjectFiles, read_project
 from fedcaffe.engines.engine import Engine, parse_gpus
 from fedcaffe.launch.driver import with_shortcuts
 from fedcaffe.methods.state import MethodState
@@ -29,11 +29,11 @@ from layers.plugins import modules_from
 
 log = logging.getLogger("fedcaffe")
 
-_KEPT = ("seed", "model", "evaluation", "precision", "kernels", "format1")
+_KEPT = ("seed", "model", "normalize", "evaluation", "precision", "kernels", "format1")
 _BACKDOOR = r"attack\.extra_data|layers\.[^.]+\.trigger"
 _SCORING = (
-    rf"{_BACKDOOR}|model|precision|kernels|evaluation\.(images|parts)"
-    r"|layers\.[^.]+\.(dataset|root|resize|target|sources)"
+    rf"{_BACKDOOR}|model|normalize|precision|kernels|evaluation\.(images|parts)"
+    r"|layers\.[^.]+\.(dataset|root|resize|table|target|sources)"
 )
 
 
@@ -46,7 +46,7 @@ def evaluate(
     engine: str = "auto",
     gpu: str | int | Sequence[int] | None = None,
     workers: int | None = None,
-    data: str | Path | None = None,
+    data: Data = None,
     settings: Mapping[str, Any] | None = None,
     model: Any = None,
 ) -> dict[str, float | None]:

@@ -14,6 +14,8 @@ from layers.settings import InputError, suggest
 
 MODULE = "Module"
 """The type of the layer that stands for a user's PyTorch module."""
+NORMALIZE = "Normalize"
+"""The type of a NormalizeLayer's node, and the attribute with its mean and deviation."""
 
 Probe = Callable[[Message, Sequence[Shape]], Spec]
 """Describes a layer that the table cannot, by running it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Iterator, Mapping
+from typing import Iterator, Mapping, Sequence
 
 import numpy as np
 import yaml
@@ -24,6 +24,8 @@ from fedcaffe.simulation.setup import Simulation
 from layers.batches import DataSettings
 from layers.bilinear import UpsampleSettings
 from layers.datasets import NAMES
+from layers.datasets.tables import Table
+from layers.normalizing import Normalize
 from layers.partition import PARTITIONS
 from layers.plugins import Choice
 from layers.poison import PoisonSettings
@@ -33,7 +35,9 @@ from layers.triggers import TRIGGERS
 _SETTINGS: dict[str, type[Settings]] = {
     "Experiment file": ExperimentSettings,
     "PartitionDataLayer": DataSettings,
+    "Tables (`layers.data.table`)": Table,
     "PoisonDataLayer": PoisonSettings,
+    "NormalizeLayer (`normalize`)": Normalize,
     "BilinearUpsampleLayer": UpsampleSettings,
 }
 _CHOICES: dict[str, Mapping[str, type[Choice]]] = {
@@ -123,9 +127,9 @@ def class_counts(simulation: Simulation) -> np.ndarray:
     )
 
 
-def partition_table(counts: np.ndarray) -> str:
+def partition_table(counts: np.ndarray, names: Sequence[str] = ()) -> str:
     rows = [
-        [id, *row, sum(row), row.index(max(row)) if any(row) else "-"]
+        [f"{id} {names[id]}" if names else id, *row, sum(row), row.index(max(row)) if any(row) else "-"]
         for id, row in enumerate(counts.tolist())
     ]
     header = ["participant", *map(str, range(counts.shape[1])), "total", "largest class"]

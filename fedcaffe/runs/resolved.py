@@ -87,7 +87,8 @@ def _deploy(side: Side) -> Message:
 
 def _users_modules(project: ProjectFiles) -> dict[str, Path]:
     """The user's modules that the run names, and those beside them that they import."""
-    chosen = [value for key, value in _written_settings(project).items() if key.endswith(".name")]
+    written = _written_settings(project).items()
+    chosen = [value for key, value in written if key.endswith((".name", ".dataset"))]
     chosen += [training.name for training in project.experiment.attack.training]
     names = {str(name).partition(":")[0] for name in chosen if ":" in str(name)}
     names |= {layer.python_param.module for layer in project.net.message.layer}

@@ -12,7 +12,7 @@ from fedcaffe.config.project import ProjectFiles
 from fedcaffe.engines.engine import Engine
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.gradients import refuse_corrupted_gradients, refuse_missing_gradients
-from fedcaffe.nets.graph import MODULE, Graph, Node, Probe, build_graph
+from fedcaffe.nets.graph import MODULE, NORMALIZE, Graph, Node, Probe, build_graph
 from fedcaffe.nets.prototxt import NetFile, to_text
 from fedcaffe.nets.schema import TEST, TRAIN, Message
 from fedcaffe.nets.solver import Rule
@@ -23,6 +23,8 @@ from fedcaffe.nets.workload import Side, Workload
 from fedcaffe.simulation.placeholder import Placeholder
 from layers import CAFFE_LAYERS
 from layers.batches import DataSettings, Source
+from layers.normalizing import Normalize
+from layers.triggers import Features
 from layers.plugins import modules_from
 from layers.poison import Poisoner, PoisonSettings
 from layers.settings import InputError, S, suggest, validate
@@ -84,6 +86,10 @@ def _build_side(
     if not project.experiment.format1:
         _refuse_unread_fields(net, phase)
     source = Source(data, training=phase == TRAIN)
+    if poison_index is not None and poison and isinstance(poison.trigger, Features):
+        trigger = poison.trigger.by_index(source.dataset.arrays.names.columns)
+        poison = poison.model_copy(update={"trigger": trigger})
+        feed.write_param_str(net.message.layer[poison_index], poison.model_dump(mode="json"))
     # Workers open the decoded copy at once, without looking through the user's folders again.
     seed = project.experiment.seed if data.seed is None else data.seed
     data = data.model_copy(update={"seed": seed, "root": str(source.dataset.folder)})
@@ -98,11 +104,13 @@ def _build_side(
                 require((len(bottoms), len(layer.top)) == (2, 2), "takes two bottoms and two tops")
                 Poisoner(poison, phase == TRAIN).check(bottoms[0][1:])
                 return Spec(bottoms)
+            if feed.is_ours(layer, feed.NORMALIZE):
+                return _normalize_spec(layer, bottoms)
             if layer.type == MODULE:
                 return module.spec(layer, bottoms)
             return probe(layer, bottoms)
 
-        return module.filled(build_graph(net, describe), phase)
+        return module.filled(_with_native_nodes(build_graph(net, describe)), phase)
 
     graph = graph_for(data.batch_size)
     other_rows = 1 if data.batch_size > 1 else 2
@@ -124,12 +132,26 @@ def _build_side(
         _check_poison(graph, poison_layer, poison.target, logits, labels)
     # Caffe's layer starts on a participant, who must hold images.
     shares = Source(data, training=phase == TRAIN).shares
+    if source.names and phase == TRAIN:
+        data = data.model_copy(update={"participants": len(shares)})
     holder = next((id for id, share in enumerate(shares) if len(share)), 0)
     written = {**data.model_dump(mode="json"), "participant": holder}
     feed.write_param_str(net.message.layer[data_index], written)
     rowwise = _is_rowwise(graph, other, (data.batch_size, other_rows))
     layers = graph.nodes[data_index], poison_layer
     return Side(to_text(net.message), graph, data, *layers, logits, labels, rowwise), poison
+
+
+def _normalize_spec(layer: Message, bottoms: Sequence[Shape]) -> Spec:
+    require((len(bottoms), len(layer.top)) == (1, 1), "takes one bottom and one top")
+    settings = validate(Normalize, feed.read_param_str(layer, "its"), "its param_str")
+    return Spec(bottoms, {NORMALIZE: [terms.tolist() for terms in settings.terms(bottoms[0][1:])]})
+
+
+def _with_native_nodes(graph: Graph) -> Graph:
+    """So that the torch engine does not take a NormalizeLayer for a user's Python."""
+    nodes = [replace(n, type=NORMALIZE) if NORMALIZE in n.attrs else n for n in graph.nodes]
+    return replace(graph, nodes=tuple(nodes))
 
 
 def _refuse_unread_fields(net: NetFile, phase: int) -> None:

@@ -8,7 +8,9 @@ from __future__ import annotations
 from typing import Iterator
 
 from fedcaffe.config.project import ProjectFiles
-from fedcaffe.nets.schema import Message, enum_name
+from fedcaffe.config.feed import DATA, is_ours, read_param_str
+from layers.partition import Natural
+from fedcaffe.nets.schema import TRAIN, Message, enum_name
 from fedcaffe.nets.workload import Workload
 from fedcaffe.simulation.roster import Roster
 
@@ -40,6 +42,11 @@ def idle_settings(project: ProjectFiles, workload: Workload, roster: Roster) -> 
     yield from _unreached_rates(workload, roster.most_steps)
     yield from _experiment_keys(roster)
     train, test = workload.train.data, workload.test.data
+    if isinstance(train.partition, Natural):
+        layers = [layer for layer in project.net_in(TRAIN).message.layer if is_ours(layer, DATA)]
+        given = read_param_str(layers[0], "").get("participants", train.participants)
+        if given != train.participants:
+            yield f"participants has no effect: the data has {train.participants} owners"
     for key in _TRAINING_ONLY:  # One layer may serve both phases.
         if key in test.model_fields_set and getattr(test, key) != getattr(train, key):
             yield f"The TEST data layer's {key} has no effect: test images are scored as they are"

@@ -15,6 +15,7 @@ from fedcaffe.nets.workload import Workload
 from layers.batches import ROOT_SET, Examples, Holding
 from layers.draws import keyed_random
 from layers.plugins import calling
+from layers.settings import InputError, suggest
 from layers.triggers import WHOLE
 
 
@@ -30,18 +31,23 @@ class Attacker:
 
 class Roster:
     def __init__(
-        self, experiment: ExperimentSettings, workload: Workload, sizes: np.ndarray
+        self,
+        experiment: ExperimentSettings,
+        workload: Workload,
+        sizes: np.ndarray,
+        names: Sequence[str] = (),
     ) -> None:
         self.experiment, self.workload, self.sizes = experiment, workload, sizes
+        self._names = names
         holders = np.flatnonzero(sizes)
-        self._require_holders("cohort_ids", experiment.cohort_ids or [])
+        fixed = self._holders("cohort_ids", experiment.cohort_ids or [])
         require(
             experiment.cohort_size <= len(holders),
             f"cohort is {experiment.cohort_size}, but {len(holders)} participants hold images",
         )
         self._eligible = holders
         if experiment.cohort_mode == "fixed":
-            self._eligible = np.array(experiment.cohort_ids or holders[: experiment.cohort])
+            self._eligible = np.array(fixed or holders[: experiment.cohort])
         self.attackers = self._choose_attackers()
         self._check_schedule()
         self._check_cohorts()
@@ -58,17 +64,29 @@ class Roster:
         with calling(experiment.defence, "check_net"):
             experiment.defence.check_net(workload.layout, workload.test.classes)
 
-    def _require_holders(self, key: str, ids: Sequence[int]) -> None:
-        last = len(self.sizes) - 1
+    def name_of(self, id: int) -> int | str:
+        return self._names[id] if self._names else id
+
+    def _holders(self, key: str, given: Sequence[int | str]) -> list[int]:
+        ids, last = [self._id_of(key, each) for each in given], len(self.sizes) - 1
+        require(len(set(ids)) == len(ids), f"{key}: lists a participant twice")
         for id in ids:
-            require(id <= last, f"{key}: there is no participant {id}; ids go from 0 to {last}")
+            require(0 <= id <= last, f"{key}: there is no participant {id}; ids go from 0 to {last}")
             require(self.sizes[id], f"{key}: participant {id} holds no images")
+        return ids
+
+    def _id_of(self, key: str, given: int | str) -> int:
+        if isinstance(given, str) and given in self._names:
+            return self._names.index(given)
+        if isinstance(given, int) or (given.isdecimal() and not self._names):
+            return int(given)
+        hint = suggest(given, self._names) or "; they have names under partition: natural only"
+        raise InputError(f"{key}: there is no participant '{given}'{hint}")
 
     def _choose_attackers(self) -> list[Attacker]:
         attack, poison = self.experiment.attack, self.workload.poison
         if isinstance(attack.attackers, list) and not attack.share:
-            ids = attack.attackers
-            self._require_holders("attack.attackers", ids)
+            ids = self._holders("attack.attackers", attack.attackers)
             outside = sorted(set(ids) - set(self._eligible))
             require(not outside, f"attack.attackers: {outside} are not in the fixed cohort")
         elif attack.share:
@@ -140,7 +158,7 @@ class Roster:
     def _check_cohorts(self) -> None:
         for round, ids in self.experiment.cohorts.items():
             where, span = f"cohorts: round {round}", self.span(round)
-            self._require_holders(where, ids)
+            self._holders(where, ids)
             require(round == span[0], f"{where} keeps the cohort of {span[0]}, by local_rounds")
             left_out = sorted(set(self.strikers(span)) - set(ids))
             require(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Iterator
+from typing import Iterator, Sequence
 
 import numpy as np
 
@@ -23,10 +23,12 @@ from fedcaffe.nets.spec import require
 from fedcaffe.nets.workload import Workload
 from fedcaffe.simulation.checks import build_workload
 from fedcaffe.simulation.idle_settings import idle_settings
+from fedcaffe.simulation.normalizing import with_normalizing
 from fedcaffe.simulation.resources import worker_count
 from fedcaffe.simulation.roster import Roster
 from layers import datasets
 from layers.batches import Examples, Source
+from layers.datasets.arrays import as_floats
 from layers.plugins import modules_from
 from layers.settings import InputError
 from layers.triggers import WHOLE
@@ -63,10 +65,13 @@ class Simulation:
         yield from self.project.notices
         if architecture := self.workload.architecture:
             yield f"Model {architecture.name} runs {architecture.how_it_runs()}"
+        if owners := self.source.names:
+            yield f"{len(owners)} participants, one for each owner: {_some(owners)}"
+        if classes := self.source.dataset.arrays.names.classes:
+            yield f"Classes: {_some([f'{label} {name}' for label, name in enumerate(classes)])}"
         empty = np.flatnonzero(self.roster.sizes == 0).tolist()
         if empty:
-            shown = ", ".join(map(str, empty[:20])) + ", ..." * (len(empty) > 20)
-            yield f"{len(empty)} participants hold no images, and are never drawn: {shown}"
+            yield f"{len(empty)} participants hold no images, and are never drawn: {_some(empty)}"
         labels = np.unique(self.source.labels)
         if absent := np.setdiff1d(np.arange(labels[-1]), labels)[:20].tolist():
             yield f"No training image has the labels {absent}, as with an empty class folder"
@@ -75,7 +80,8 @@ class Simulation:
         if not all(node.attrs.get("stored", True) for node in self.workload.test.graph.nodes):
             yield "BatchNorm uses each test batch's statistics, so scores depend on the batches"
         if attackers:
-            held = (f"{each.id} ({self.roster.sizes[each.id]} images)" for each in attackers[:20])
+            ids, roster = [each.id for each in attackers[:20]], self.roster
+            held = (f"{roster.name_of(id)} ({roster.sizes[id]} images)" for id in ids)
             more = f", and {len(attackers) - 20} more" * (len(attackers) > 20)
             yield f"Attackers: {', '.join(held)}{more}"
             yield from self._gaps_in_the_attack()
@@ -90,7 +96,17 @@ class Simulation:
 
     def warnings(self) -> list[str]:
         """Settings that are valid, and will do nothing in this run."""
-        return list(idle_settings(self.project, self.workload, self.roster))
+        return [*idle_settings(self.project, self.workload, self.roster), *self._odd_pixels()]
+
+    def _odd_pixels(self) -> Iterator[str]:
+        poison, inputs = self.workload.poison, self.test_source.images[:1000]
+        if poison and poison.trigger.needs_images and inputs.dtype != np.uint8:
+            low, high = inputs.min(), inputs.max()
+            if low < 0 or high > 1:
+                yield (
+                    f"The trigger takes 0 for black and 1 for white, and the inputs go from "
+                    f"{low:.3g} to {high:.3g}. Give pixels as they are, and set normalize"
+                )
 
     def _gaps_in_the_attack(self) -> Iterator[str]:
         experiment, attackers = self.experiment, self.roster.attackers
@@ -109,15 +125,21 @@ class Simulation:
             yield f"Neurotoxin masks nothing in round {start}, which has no global step before it"
 
 
+def _some(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items[:20])) + ", ..." * (len(items) > 20)
+
+
 def prepare(project: ProjectFiles, engine: Engine) -> Simulation:
     """Make every check that can be made without training."""
     can_log = not project.experiment.tensorboard or availability.has("tensorboard")
     require(can_log, "tensorboard: true needs TensorBoard (pip install tensorboard)")
-    workload = build_workload(project, engine)
+    with datasets.remembering():
+        project = with_normalizing(project)
+        workload = build_workload(project, engine)
     source = Source(workload.train.data, training=True)
     with modules_from(project.folders):
         sizes = np.array([len(share) for share in source.shares])
-    roster = Roster(project.experiment, workload, sizes)
+    roster = Roster(project.experiment, workload, sizes, source.names)
     engine.kind.check(workload)
     engine.worker_count = worker_count(workload, project.experiment, engine.workers, engine.gpus)
     weights = None
@@ -142,8 +164,7 @@ def _read_extra_data(
 
     def examples(split: str) -> Examples:
         images, labels = dataset.split(split)
-        pixels = np.divide(images, 255, dtype=np.float32)
-        return as_examples(pixels, labels, side.image_shape, side.classes)
+        return as_examples(as_floats(images), labels, side.image_shape, side.classes)
 
     try:
         return examples("train"), examples("test")

@@ -6,37 +6,57 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from layers.datasets import folders, format1_folders, npz
+from layers.datasets import folders, format1_folders, functions, npz, tables
 from layers.datasets.arrays import Dataset, Found
 from layers.datasets.cache import cache_folder, decode_once, is_decoded, open_decoded
 from layers.datasets.download import fetch, repair
+from layers.datasets.functions import remembering
+from layers.datasets.tables import Table
 from layers.datasets.known import KNOWN, Known, refuse_another_set
 from layers.datasets.other_files import WHAT_IS_READ, kind_of
 from layers.settings import InputError
 
-__all__ = ["NAMES", "Dataset", "load"]
+__all__ = ["NAMES", "Dataset", "is_function", "load", "remembering"]
 
 NAMES = ("auto", "mnist_sample", *KNOWN)
 _SAMPLE = Path(__file__).with_name("mnist_sample.npz")
 
 
+def is_function(name: str) -> bool:
+    return ":" in name
+
+
 def load(
-    name: str, root: str | None = None, resize: tuple[int, int] | None = None, format1: bool = False
+    name: str,
+    root: str | None = None,
+    resize: tuple[int, int] | None = None,
+    format1: bool = False,
+    table: Table | None = None,
 ) -> Dataset:
     """`format1` reads as run folders of that format did."""
     path = None if root is None else Path(os.path.expanduser(root))
     if path is not None and is_decoded(path):
         return open_decoded(path.absolute())
+    if is_function(name):
+        if table:
+            raise InputError(f"table: is for files, and the dataset {name} is a function")
+        return functions.load(name, None if path is None else str(path), resize)
+    if table:
+        return decode_once(tables.find(path, table), resize)
     found = _find(name, path, format1)
     try:
         dataset = decode_once(found, resize)
     except InputError:
-        if path is not None or name not in KNOWN or not repair(KNOWN[name], cache_folder() / name):
+        if path is not None or name not in KNOWN or not repair(KNOWN[name], _in_cache(name)):
             raise
         dataset = decode_once(_find(name, path, format1), resize)
     if not format1:
         refuse_another_set(name, dataset, found.place)
     return dataset
+
+
+def _in_cache(name: str) -> Path:
+    return cache_folder() / (KNOWN[name].cache_name or name)
 
 
 def _find(name: str, path: Path | None, format1: bool) -> Found:
@@ -51,10 +71,15 @@ def _find(name: str, path: Path | None, format1: bool) -> Found:
     known = KNOWN[name]
     if format1 and known.find is folders.find_split:
         known = replace(known, find=format1_folders.find_split)
-    folder = path or cache_folder() / name
+    folder = path or _in_cache(name)
     found = _find_known(known, folder)
     has_archive = all((folder / file).is_file() for file in known.downloads)
     is_empty = folder.is_dir() and not folders.visible(folder)
+    if found is None and known.by_hand:
+        raise InputError(
+            f"{folder}: {name} is not there{_what_is_there(folder)}, and cannot be downloaded. "
+            f"{known.instructions(folder)}, or give --data the folder that has it"
+        )
     if found is None and (path is None or has_archive or is_empty):
         fetch(known, folder, is_cache=path is None)
         found = _find_known(known, folder)

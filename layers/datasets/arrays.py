@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, NamedTuple, Optional, Sequence, Tuple
+from typing import Callable, Iterable, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -18,13 +19,28 @@ MAX_LABEL = 2**24
 Size = Optional[Tuple[int, int]]
 
 
+class Names(NamedTuple):
+    """Each is empty where the data has no such names."""
+
+    columns: Sequence[str] = ()
+    owners: Sequence[str] = ()
+    classes: Sequence[str] = ()
+
+
 class Arrays(NamedTuple):
-    """Images as uint8 (N, C, H, W), and labels as integers (N,)."""
+    """Inputs as uint8 pixels or as float32, and labels as integers (N,)."""
 
     train_images: np.ndarray
     train_labels: np.ndarray
     test_images: np.ndarray
     test_labels: np.ndarray
+    owners: np.ndarray = np.zeros(0, np.int64)
+    """Whose each training input is, as an index into their names."""
+    names: Names = Names()
+
+    def owned_by(self, owners: Iterable[object]) -> Arrays:
+        indices, names = numbered(owners)
+        return self._replace(owners=indices, names=self.names._replace(owners=names))
 
 
 class Found(NamedTuple):
@@ -44,7 +60,7 @@ class Dataset:
     folder: Path
 
     def split(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        return self.arrays[:2] if name == "train" else self.arrays[2:]
+        return self.arrays[:2] if name == "train" else self.arrays[2:4]
 
 
 def claimed_bytes(where: object, shape: Sequence[int], item_size: int = 1) -> int:
@@ -56,8 +72,51 @@ def claimed_bytes(where: object, shape: Sequence[int], item_size: int = 1) -> in
     return size
 
 
-def checked(arrays: Arrays, place: Path) -> Arrays:
-    for split, images, labels in (("training", *arrays[:2]), ("test", *arrays[2:])):
+def with_numbers(name: str) -> list[str]:
+    """A key by which 9 comes before 10."""
+    # Padded, not parsed, so that names without numbers of unlike length stay in the order of text.
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(32), name), name]
+
+
+def numbered(values: Iterable[object]) -> tuple[np.ndarray, list[str]]:
+    """Each value's place among the names, and those in order."""
+    texts = list(map(str, values))
+    names = sorted(set(texts), key=with_numbers)
+    places = {name: place for place, name in enumerate(names)}
+    return np.array([places[text] for text in texts], np.int64), names
+
+
+def as_inputs(where: object, values: np.ndarray) -> np.ndarray:
+    """Floats keep their shape. Pixels get their channels first."""
+    if values.ndim < 2 or not (values.dtype == np.uint8 or values.dtype.kind == "f"):
+        raise InputError(
+            f"{where}: inputs must be uint8 pixels or floats, with a row for each, "
+            f"not {values.dtype} of shape {values.shape}"
+        )
+    if values.dtype != np.uint8:
+        with np.errstate(over="ignore"):
+            return values.astype(np.float32, copy=False)
+    if values.ndim == 3:
+        return values[:, None]
+    is_last = values.ndim == 4 and values.shape[3] < min(values.shape[1], 5)
+    return values.transpose(0, 3, 1, 2) if is_last else values
+
+
+def as_labels(where: object, labels: np.ndarray) -> np.ndarray:
+    if labels.dtype.kind not in "biuf":
+        raise InputError(f"{where}: labels must be whole numbers from 0, not {labels.dtype}")
+    if not labels.ndim or labels.size != len(labels):
+        raise InputError(f"{where}: labels must be one number an image, not shape {labels.shape}")
+    return labels.reshape(-1)
+
+
+def as_floats(inputs: np.ndarray) -> np.ndarray:
+    """As a net is given them: pixels in [0, 1], and floats as they are."""
+    return np.divide(inputs, 255 if inputs.dtype == np.uint8 else 1, dtype=np.float32)
+
+
+def checked(arrays: Arrays, place: object) -> Arrays:
+    for split, images, labels in (("training", *arrays[:2]), ("test", *arrays[2:4])):
         if len(images) != len(labels):
             raise InputError(
                 f"{place}: {len(images)} {split} images but {len(labels)} labels; "
@@ -65,8 +124,18 @@ def checked(arrays: Arrays, place: Path) -> Arrays:
             )
         if not images.size:
             raise InputError(f"{place}: no {split} images")
-        if not ((labels >= 0) & (labels < MAX_LABEL) & (labels == np.floor(labels))).all():
-            raise InputError(f"{place}: {split} labels must be whole numbers from 0")
+        is_whole = (labels >= 0) & (labels < MAX_LABEL) & (labels == np.floor(labels))
+        if not is_whole.all():
+            wrong = labels[~is_whole][0]
+            raise InputError(f"{place}: {split} labels must be whole numbers from 0, not {wrong}")
+        if images.dtype != np.uint8 and not np.isfinite([images.min(), images.max()]).all():
+            row = np.isfinite(images).reshape(len(images), -1).all(axis=1).argmin()
+            raise InputError(f"{place}: {split} input {row} has a value that is not finite")
+    if len(arrays.owners) not in (0, len(arrays.train_labels)):
+        count = len(arrays.train_labels)
+        raise InputError(f"{place}: {count} training inputs but {len(arrays.owners)} owners")
+    if arrays.train_images.dtype != arrays.test_images.dtype:
+        raise InputError(f"{place}: one split has uint8 pixels, and the other floats")
     shapes = arrays.train_images.shape[1:], arrays.test_images.shape[1:]
     if shapes[0] != shapes[1]:
         raise InputError(f"{place}: training images are {shapes[0]}, test images {shapes[1]}")

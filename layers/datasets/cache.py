@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import shutil
 import tempfile
@@ -14,10 +15,12 @@ import numpy as np
 import pooch
 from filelock import FileLock
 
-from layers.datasets.arrays import Arrays, Dataset, Found, Size, checked
+from layers.datasets.arrays import Arrays, Dataset, Found, Names, Size, checked
 from layers.settings import InputError
 
 _CHECKSUM = "decoded.sha256"
+_NAMES = "names.json"
+_ARRAYS = Arrays._fields[:5]
 
 
 class _Damaged(InputError):
@@ -34,7 +37,7 @@ def is_decoded(folder: Path) -> bool:
 
 def open_decoded(folder: Path) -> Dataset:
     try:
-        files = [folder / f"{name}.npy" for name in Arrays._fields] + [folder / _CHECKSUM]
+        files = [folder / f"{name}.npy" for name in _ARRAYS] + [folder / _NAMES, folder / _CHECKSUM]
         states = [file.stat() for file in files]
         return _mapped(folder, tuple((each.st_size, each.st_mtime_ns) for each in states))
     except (FileNotFoundError, ValueError, EOFError) as error:
@@ -44,11 +47,12 @@ def open_decoded(folder: Path) -> Dataset:
 @lru_cache(maxsize=16)  # Each mapped array holds a file open, and a sweep asks for thousands.
 def _mapped(folder: Path, file_states: object) -> Dataset:
     # Copy-on-write, since PyTorch wants writable arrays. Nothing writes, so pages stay shared.
-    arrays = [np.asarray(np.load(folder / f"{name}.npy", mmap_mode="c")) for name in Arrays._fields]
+    arrays = [np.asarray(np.load(folder / f"{name}.npy", mmap_mode="c")) for name in _ARRAYS]
+    names = Names(*json.loads((folder / _NAMES).read_bytes()))
     checksum = (folder / _CHECKSUM).read_text()
     if len(checksum) != 2 * hashlib.sha256().digest_size:
         raise ValueError("its checksum is cut off")
-    return Dataset(Arrays(*arrays), checksum, folder)
+    return Dataset(Arrays._make([*arrays, names]), checksum, folder)
 
 
 def _is_whole(folder: Path) -> bool:
@@ -86,15 +90,24 @@ def keep(key: str, make: Callable[[], Arrays]) -> Dataset:
     return open_decoded(folder)
 
 
+def checksum_of(arrays: Arrays) -> str:
+    checksum = hashlib.sha256()
+    for values in (getattr(arrays, name) for name in _ARRAYS):
+        checksum.update(repr(values.shape).encode() if values.size else b"")
+        # In pieces, as pixels with their channels last would otherwise be copied whole.
+        for piece in np.array_split(values, values.nbytes // 2**24 + 1):
+            checksum.update(piece.tobytes())
+    checksum.update(json.dumps(arrays.names).encode() if any(arrays.names) else b"")
+    return checksum.hexdigest()
+
+
 def _store(arrays: Arrays, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         partial = Path(scratch, "partial")
         partial.mkdir()
-        checksum = hashlib.sha256()
-        for name, values in zip(Arrays._fields, map(np.ascontiguousarray, arrays)):
-            np.save(partial / f"{name}.npy", values)
-            checksum.update(repr(values.shape).encode())
-            checksum.update(values.data)
-        (partial / _CHECKSUM).write_text(checksum.hexdigest())
+        for name in _ARRAYS:
+            np.save(partial / f"{name}.npy", np.ascontiguousarray(getattr(arrays, name)))
+        (partial / _NAMES).write_text(json.dumps(arrays.names))
+        (partial / _CHECKSUM).write_text(checksum_of(arrays))
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)

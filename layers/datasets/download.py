@@ -43,7 +43,7 @@ def fetch(known: Known, folder: Path, is_cache: bool) -> None:
             elif not _is_published(folder / name, checksum):
                 _download(known, name, checksum, folder)
             if name.endswith(_ARCHIVES):
-                _unpack(folder / name, replace=False)
+                _unpack(folder / name, known.unpacks_apart, replace=False)
 
 
 def repair(known: Known, folder: Path) -> bool:
@@ -55,7 +55,7 @@ def repair(known: Known, folder: Path) -> bool:
                 _download(known, name, checksum, folder)
                 changed = True
             if (folder / name).is_file() and name.endswith(_ARCHIVES):
-                _unpack(folder / name, replace=True)
+                _unpack(folder / name, known.unpacks_apart, replace=True)
                 changed = True
     return changed
 
@@ -90,10 +90,10 @@ def _download(known: Known, name: str, checksum: str, folder: Path) -> None:
     ) from failure
 
 
-def _unpack(archive: Path, replace: bool) -> None:
+def _unpack(archive: Path, apart: bool, replace: bool) -> None:
     # Beside the archive, then renamed, so that half a data set is never found.
     with tempfile.TemporaryDirectory(dir=archive.parent, prefix=".") as scratch:
-        shutil.unpack_archive(str(archive), scratch)
+        shutil.unpack_archive(str(archive), Path(scratch, archive.stem) if apart else scratch)
         for entry in list(Path(scratch).iterdir()):
             target = archive.parent / entry.name
             if replace and target.exists():

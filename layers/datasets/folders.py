@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Iterable, Sequence
 
 from layers.datasets import image_lists
-from layers.datasets.arrays import Found
+from layers.datasets.arrays import Found, with_numbers
 from layers.datasets.image_lists import Classes, Lists, labelled
 from layers.datasets.images import is_image, read_image
 from layers.settings import InputError
@@ -169,9 +169,4 @@ def _labels(names: list[str]) -> dict[str, int]:
         numbers = set(map(int, names))
         if 0 in numbers and len(numbers) == len(names) > max(numbers) / 2:
             return {name: int(name) for name in names}
-    return {name: label for label, name in enumerate(sorted(names, key=_with_numbers))}
-
-
-def _with_numbers(name: str) -> list[str]:
-    # Padded, not parsed, so that names without numbers of unlike length stay in the order of text.
-    return [re.sub(r"\d+", lambda digits: digits[0].zfill(32), name), name]
+    return {name: label for label, name in enumerate(sorted(names, key=with_numbers))}

@@ -1,4 +1,4 @@
-"""The IDX files of MNIST and Fashion-MNIST, gzipped or not."""
+"""The IDX files of MNIST, Fashion-MNIST and EMNIST, gzipped or not."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import gzip
 import struct
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -22,9 +22,9 @@ FILES = (
 _CHUNK = 2**24
 
 
-def find(folder: Path) -> Found | None:
+def find(folder: Path, names: Sequence[str] = FILES) -> Found | None:
     files = []
-    for name in FILES:
+    for name in names:
         # Some unpackers restore the name stored in the archive, which has a dot.
         spellings = [name, f"{name}.gz", name.replace("-idx", ".idx")]
         present = [folder / spelling for spelling in spellings if (folder / spelling).is_file()]
@@ -37,6 +37,24 @@ def find(folder: Path) -> Found | None:
         return Arrays(train[:, None], train_labels, test[:, None], test_labels)
 
     return Found(folder, files, decode)
+
+
+def find_emnist(split: str, folder: Path) -> Found | None:
+    """Its images are stored transposed, and its letters are numbered from 1."""
+    found = find(folder, [f"emnist-{split}-{name.replace('t10k', 'test')}" for name in FILES])
+    if found is None:
+        return None
+    decode_as_stored, first = found.decode, int(split == "letters")
+
+    def decode(resize: Size) -> Arrays:
+        stored = decode_as_stored(resize)
+        train, test = (
+            (images.swapaxes(2, 3), labels.astype(np.int64) - first)
+            for images, labels in (stored[:2], stored[2:4])
+        )
+        return Arrays(*train, *test)
+
+    return found._replace(decode=decode)
 
 
 def read_idx(path: Path, dimensions: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Callable
 
-from layers.datasets import cifar, folders, idx
+from layers.datasets import cifar, folders, gtsrb, idx, leaf, svhn
 from layers.datasets.arrays import Dataset, Found
 from layers.settings import InputError
 
@@ -20,14 +20,34 @@ class Known:
     addresses: tuple[str, ...]
     downloads: dict[str, str]
     """File name to MD5."""
+    by_hand: str = ""
+    """What to put in its folder, if it cannot be downloaded."""
+    cache_name: str = ""
+    """For sets that come in one archive."""
+    unpacks_apart: bool = False
+    """Whether each archive needs a folder of its own."""
 
     def instructions(self, folder: Path) -> str:
+        if self.by_hand:
+            return f"Put {self.by_hand} in {folder}"
         return f"Put {', '.join(self.downloads)} from {self.addresses[0]} in {folder}"
 
 
 def _idx_downloads(*checksums: str) -> dict[str, str]:
     return {f"{name}.gz": checksum for name, checksum in zip(idx.FILES, checksums)}
 
+
+def _emnist(split: str) -> Known:
+    return Known(
+        partial(idx.find_emnist, split),
+        ("emnist", "gzip", "raw"),
+        ("https://biometrics.nist.gov/cs_links/EMNIST/",),
+        {"gzip.zip": "58c8d27c78d21e728a6bc7b3cc06412e"},
+        cache_name="emnist",
+    )
+
+
+_EMNIST_SPLITS = ("balanced", "byclass", "bymerge", "digits", "letters", "mnist")
 
 KNOWN = {
     "mnist": Known(
@@ -71,6 +91,34 @@ KNOWN = {
         ("tiny-imagenet-200", "tiny_imagenet", "tiny-imagenet"),
         ("http://cs231n.stanford.edu/",),
         {"tiny-imagenet-200.zip": "90528d7ca1a48142e341f4ef8d21d0de"},
+    ),
+    **{f"emnist_{split}": _emnist(split) for split in _EMNIST_SPLITS},
+    "femnist": Known(
+        leaf.find,
+        ("leaf", "femnist", "data"),
+        (),
+        {},
+        by_hand="the train/ and test/ folders that LEAF's preprocess.sh makes",
+    ),
+    "svhn": Known(
+        svhn.find,
+        ("svhn",),
+        ("http://ufldl.stanford.edu/housenumbers/",),
+        {
+            "train_32x32.mat": "e26dedcc434d2e4c54c9b2d4a06d8373",
+            "test_32x32.mat": "eb5a983be6a315427106f1b164d9cef3",
+        },
+    ),
+    "gtsrb": Known(
+        gtsrb.find,
+        ("gtsrb", "gtsrb-german-traffic-sign"),
+        ("https://sid.erda.dk/public/archives/daaeac0d7ce1152aea9b61d9f1e19370/",),
+        {
+            "GTSRB_Final_Training_Images.zip": "f33fd80ac59bff73c82d25ab499e03a3",
+            "GTSRB_Final_Test_Images.zip": "c7e4e6327067d32654124b0fe9e82185",
+            "GTSRB_Final_Test_GT.zip": "fe31e9c9270bbcd7b84b7f21a9d9d9e5",
+        },
+        unpacks_apart=True,
     ),
 }
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 WHAT_IS_READ = (
-    "FedCaffe reads a .npz file with x_train, y_train, x_test and y_test, folders of images, and "
-    "the folders of the data sets that it knows by name"
+    "FedCaffe reads a .npz file with x_train, y_train, x_test and y_test, folders of images, the "
+    "data sets that it knows by name, a table whose label column the data layer's table.label "
+    "names, and whatever a function of yours gives (dataset: module:callable)"
 )
 _KINDS = {
     "a table (CSV)": ".csv .tsv .csv.gz",

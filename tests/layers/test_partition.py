@@ -9,6 +9,9 @@ from layers import dirichlet_partition, equal_partition
 from layers.partition import DBA
 
 seeds = st.integers(0, 2**32 - 1)
+from layers import InputError
+from layers.partition import Classes, Quantity
+from tests.support import Case
 
 
 class Partitions(unittest.TestCase):
@@ -60,3 +63,28 @@ class Partitions(unittest.TestCase):
         members = list(range(sizes[0]))
         random.Random(1).shuffle(members)
         self.assertEqual(shares[0][:5].tolist(), members[:5])
+
+
+class Skews(Case):
+    LABELS = np.arange(6000) % 10
+
+    def counts(self, partition, participants, alpha=0.5):
+        shares = partition.split(self.LABELS, participants, alpha, 1)
+        self.assertEqual(sorted(np.concatenate(shares)), list(range(6000)))
+        return np.array([np.bincount(self.LABELS[share], minlength=10) for share in shares])
+
+    def test_quantity_varies_the_sizes_and_not_the_mix(self):
+        counts = self.counts(Quantity(), 8)
+        sizes = counts.sum(axis=1)
+        self.assertGreater(sizes.max(), 5 * sizes.min())
+        self.assertLess(np.abs(counts[sizes.argmax()] / sizes.max() - 0.1).max(), 0.03)
+        self.assertLess(self.counts(Quantity(), 8, alpha=1e4).sum(axis=1).std(), 20)
+
+    def test_each_holds_so_many_classes_and_shares_them_evenly(self):
+        for participants, each in ((5, 2), (7, 3), (100, 2), (3, 10)):
+            counts = self.counts(Classes(per_participant=each), participants)
+            self.assertEqual(set((counts > 0).sum(axis=1)), {each})
+            self.assertLessEqual(np.ptp((counts > 0).sum(axis=0)), 1)
+            self.assertLessEqual(max(np.ptp(column[column > 0]) for column in counts.T), 1)
+        with self.assertRaisesRegex(InputError, "from 3 to 10 for 4 participants, not 2"):
+            self.counts(Classes(), 4)

@@ -10,7 +10,7 @@ class Shrink(fedcaffe.Training):
     """Half the mean square of the poisoned rows' features, and a tenth of the first logit."""
 
     def loss(self, batch, arrays):
-        features = batch.outputs["features"] * batch.poisoned.reshape(-1, 1, 1, 1)
+        features = (batch.outputs["features"].T * batch.poisoned).T
         first = np.zeros_like(batch.outputs["logits"])
         first[:, 0] = 0.1 / len(first)
         value = (features**2).mean() / 2 + (first * batch.outputs["logits"]).sum()

@@ -133,6 +133,8 @@ class Evaluator:
         if stamp is None:
             return Patch(draw_on_host(self._poisoner, images, part))
         box, keep, add = stamp
+        if images.ndim != 4:
+            return Patch(stamped(images, keep, add))
         if box is None:
             return None
         if box.area > regions.LARGEST_SHARE * Box.whole(images).area:
@@ -145,4 +147,5 @@ class Evaluator:
         keep, add = (
             torch.as_tensor(values).to(self._device, non_blocking=True) for values in terms
         )
-        return Box.around(((terms[0] != 1) | (terms[1] != 0)).any(axis=0)), keep, add
+        is_changed = (terms[0] != 1) | (terms[1] != 0)
+        return Box.around(is_changed.any(axis=0)) if is_changed.ndim == 3 else None, keep, add

@@ -14,7 +14,7 @@ from layers.poison import Poisoner
 
 
 class DeviceData:
-    """A split that stays on the device as uint8. On the CPU it shares the mapped file."""
+    """A split that stays on the device as it is stored. On the CPU it shares the mapped file."""
 
     def __init__(self, settings: DataSettings, training: bool, device: torch.device) -> None:
         self.source = Source(settings, training)
@@ -27,10 +27,11 @@ class DeviceData:
         """As `Source.examples`, for indices of any shape."""
         flat, count, settings = indices.reshape(-1), len(self._labels), self.source.settings
         own = flat.clamp(max=count - 1) if extra else flat
-        images, labels = self._images.index_select(0, own) / 255, self._labels[own]
+        images, labels = self._images.index_select(0, own), self._labels[own]
+        images = images / 255 if images.dtype == torch.uint8 else images
         if extra:
             is_extra, rows = flat >= count, (flat - count).clamp(min=0)
-            images = torch.where(is_extra[:, None, None, None], extra[0][rows], images)
+            images = torch.where(is_extra.view(-1, *[1] * (images.ndim - 1)), extra[0][rows], images)
             labels = torch.where(is_extra, extra[1][rows], labels)
         if moves is not None and settings.crop_padding:
             images = _cropped(images, moves.reshape(-1) // 2, settings.crop_padding)

@@ -250,6 +250,7 @@ OPS: dict[str, Op] = {
     "BatchNorm": batch_norm,
     "Scale": scale,
     "Bias": lambda a, x, p, rows: x[0] + _along([*x, *p][1], a["axis"], x[0]),
+    "Normalize": lambda a, x, p, rows: (x[0] - a["mean"]) / a["std"],
     "Dropout": dropout,
     "PReLU": lambda a, x, p, rows: torch.where(x[0] > 0, x[0], x[0] * _along(p[0], 1, x[0])),
     "ReLU": relu,

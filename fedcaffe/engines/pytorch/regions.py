@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fedcaffe.engines.pytorch.kernels.pasting import pasted
 from fedcaffe.engines.pytorch.ops import Tensors, lowest
-from fedcaffe.nets.graph import Node
+from fedcaffe.nets.graph import NORMALIZE, Node
 from fedcaffe.nets.table import LAYER_TYPES
 
 LARGEST_SHARE = 0.7
@@ -104,7 +104,7 @@ def whole(clean: Tensor, patch: Patch | None) -> Tensor:
 def _is_pointwise(node: Node, clean: Tensors) -> bool:
     attrs = node.attrs
     if node.type not in LAYER_TYPES or not LAYER_TYPES[node.type].pointwise:
-        return False
+        return node.type == NORMALIZE
     if node.type in ("Scale", "Bias"):
         return len(clean) == 1 and attrs["axis"] + attrs["axes"] <= 2
     return bool(attrs.get("axis", 1) == 1 and attrs.get("stored", True) and not attrs.get("ratio"))

@@ -11,7 +11,7 @@ from torch import Tensor
 from fedcaffe.engines.pytorch import fusion
 from fedcaffe.engines.pytorch.devices import Target
 from fedcaffe.engines.pytorch.pairs import is_relu, rewrite_pairs
-from fedcaffe.nets.graph import Graph, Node
+from fedcaffe.nets.graph import NORMALIZE, Graph, Node
 from fedcaffe.nets.workload import Side
 
 _FRESH_OUTPUT = ("Convolution", "InnerProduct", "BatchNorm", "Scale", "Bias")
@@ -80,6 +80,9 @@ def _lowered(node: Node, target: Target) -> Node:
     if node.type == "BatchNorm" and node.attrs.get("counted", True):
         # The weight vector has no count: it holds plain averages.
         return replace(node, params=node.params[:2] + node.params[3:])
+    if node.type == NORMALIZE:
+        mean, std = (torch.tensor(values, device=target.device) for values in node.attrs[NORMALIZE])
+        return replace(node, attrs={"mean": mean, "std": std})
     if node.type == "DummyData":
         return replace(node, attrs={**node.attrs, "device": target.device})
     return node

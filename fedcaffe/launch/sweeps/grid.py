@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from fedcaffe.config import presets
 from fedcaffe.config.overrides import merge, nested
-from fedcaffe.config.project import ProjectFiles, read_project
+from fedcaffe.config.project import Data, ProjectFiles, read_project
 from layers.settings import InputError, Settings, validate
 from layers.yaml_text import read_mapping
 
@@ -93,7 +93,7 @@ class Grid:
             )
         return cells
 
-    def project(self, cell: Cell, data: str | None, format1: bool = False) -> ProjectFiles:
+    def project(self, cell: Cell, data: Data, format1: bool = False) -> ProjectFiles:
         given = cell.solver, cell.params, cell.settings, data
         beside = self.path.parent if self.path else Path()
         return read_project(*given, beside=beside, format1=format1)

@@ -29,6 +29,8 @@ class Job:
     """The last of the rounds that several runs share. None finishes a single run."""
     model: bytes = handed.packed([])
     """A model that only the sweep's own process has."""
+    data: Path | None = None
+    """What a user's function gave, so that it is not called again."""
 
 
 Ended = Callable[[Job, Optional[str]], None]
@@ -58,6 +60,7 @@ class Runner:
     ) -> bool:
         """Advance the job for about that long, or that far, and say whether it is done."""
         handed.unpack(job.model)
+        data = data or job.data
         engine = Engine(engine_name, gpus, workers=1, sharers=self._gpu_sharers)
         with engine, ExitStack() as stack:
             simulations = [prepare(stored_project(folder, data), engine) for folder in job.folders]

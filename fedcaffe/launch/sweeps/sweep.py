@@ -12,6 +12,7 @@ from typing import Any, Collection, Iterator, Mapping, Sequence, TypeVar
 
 from fedcaffe.config.formats import INFO, is_format1
 from fedcaffe.config.overrides import plain
+from fedcaffe.config.project import Data, data_settings
 from fedcaffe.config.roles import Role, only
 from fedcaffe.engines.engine import Engine, parse_gpus
 from fedcaffe.errors import RunError
@@ -29,7 +30,7 @@ from fedcaffe.runs.resuming import check_resume
 from fedcaffe.runs.writer import open_run
 from fedcaffe.simulation.resources import needs, worker_count
 from fedcaffe.simulation.setup import Simulation, prepare
-from layers import handed
+from layers import datasets, handed
 from layers.settings import InputError
 
 log = logging.getLogger("fedcaffe")
@@ -49,7 +50,7 @@ def sweep(
     engine: str = "auto",
     gpu: str | int | Sequence[int] | None = None,
     workers: int | None = None,
-    data: str | Path | None = None,
+    data: Data = None,
     settings: Mapping[str, Any] | None = None,
     out: str | Path | None = None,
     resume: bool = False,
@@ -60,15 +61,15 @@ def sweep(
     given = {"solver": solver, "seeds": seeds, "grid": grid}
     cells = read_sweep(file, **plain({**given, "settings": with_shortcuts(settings, model=model)}))
     folder = default_folder(cells.name, resume) if out is None else Path(out)
-    place = None if data is None else str(data)
-    _run_sweep(cells, folder, place, resume, engine, parse_gpus(gpu), workers, ray)
+    with datasets.remembering():
+        _run_sweep(cells, folder, data, resume, engine, parse_gpus(gpu), workers, ray)
     return Sweep(folder)
 
 
 def _run_sweep(
     grid: Grid,
     folder: Path,
-    data: str | None,
+    data: Data,
     resume: bool,
     engine: str,
     gpus: Sequence[int] | None,
@@ -129,7 +130,7 @@ def _refuse_changed_runs(simulations: dict[Path, Simulation]) -> None:
         check_resume(simulations[folder], folder)
 
 
-def _checked(grid: Grid, cell: Cell, data: str | None, engine: Engine, format1: bool) -> Simulation:
+def _checked(grid: Grid, cell: Cell, data: Data, engine: Engine, format1: bool) -> Simulation:
     try:
         return prepare(grid.project(cell, data, format1), engine)
     except InputError as error:
@@ -170,7 +171,7 @@ def _saved_bytes(simulation: Simulation) -> int:
     return 4 * simulation.workload.layout.size * (vectors + bool(experiment.save_rounds))
 
 
-def _command(grid: Grid, data: str | None, engine: str) -> list[str]:
+def _command(grid: Grid, data: Data, engine: str) -> list[str]:
     file = grid.file
     words = [
         "fedcaffe",
@@ -181,7 +182,9 @@ def _command(grid: Grid, data: str | None, engine: str) -> list[str]:
     ]
     words += ["--seeds", *map(str, file.seeds)]
     words += ["--solver", file.solver] if file.solver else []
-    words += ["--data", str(Path(data).absolute())] if data else []
+    if data:
+        named = data_settings(data)
+        words += ["--data", named["root"] or named["dataset"]]
     for key, value in grid.overrides.items():
         words += ["--set", f"{key}={json.dumps(value, default=str)}"]
     return words
@@ -214,8 +217,12 @@ def _run_all(simulations: dict[Path, Simulation], executor: Executor) -> dict[Pa
 
 
 def _job(simulations: dict[Path, Simulation], folders: list[Path], until: int | None = None) -> Job:
-    model = simulations[folders[0]].experiment.model
-    return Job(tuple(folders), until, handed.packed([model.name] if model else []))
+    simulation = simulations[folders[0]]
+    model, source = simulation.experiment.model, simulation.source
+    is_shared = len(set(simulation.checksums().values())) == 1
+    is_made = is_shared and datasets.is_function(source.settings.dataset)
+    data = source.dataset.folder if is_made else None
+    return Job(tuple(folders), until, handed.packed([model.name] if model else []), data)
 
 
 def _run(executor: Executor, jobs: list[Job], what: str) -> dict[Path, str]:

@@ -26,22 +26,27 @@ _PARTS = 4
 
 
 def save(simulation: Simulation, engine: Engine, state: ServerState, folder: Path) -> None:
+    arrays: dict[str, Any] = {"counts": class_counts(simulation)}
+    if len(simulation.workload.test.image_shape) == 3:
+        arrays.update(_pictures(simulation, engine, state))
+    with replacing(folder / _FILE) as stream:
+        np.savez_compressed(stream, **arrays)
+
+
+def _pictures(simulation: Simulation, engine: Engine, state: ServerState) -> dict[str, Any]:
     side, poison = simulation.workload.test, simulation.workload.poison
     images = _shown_images(simulation)
     views: dict[str, PoisonSettings | None] = {"clean": None}
     if poison:
         views.update(_views(poison.drawing(current_trigger(simulation, state.of(ADVERSARY)))))
-    arrays: dict[str, Any] = {
-        "counts": class_counts(simulation),
-        "views": list(views),
-        "images": [_drawn(images, view, side) for view in views.values()],
-    }
+    drawn = np.array([_drawn(images, view, side) for view in views.values()])
+    low, high = min(images.min(), 0), max(images.max(), 1)  # Floats may have any range.
+    arrays: dict[str, Any] = {"views": list(views), "images": (drawn - low) / (high - low)}
     networks = [EngineNetwork(simulation, engine, state.round, view) for view in views.values()]
     found = [attention(network, side, state.weights, images) for network in networks]
     if found[0] is not None:
         arrays["maps"], arrays["predicted"] = zip(*found)
-    with replacing(folder / _FILE) as stream:
-        np.savez_compressed(stream, **arrays)
+    return arrays
 
 
 def _shown_images(simulation: Simulation) -> np.ndarray:

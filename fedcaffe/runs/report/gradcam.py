@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedcaffe.methods.network import Network
-from fedcaffe.nets.graph import MODULE, blob_name
+from fedcaffe.nets.graph import MODULE, NORMALIZE, blob_name
 from fedcaffe.nets.logits import predictions
 from fedcaffe.nets.workload import Side
 from layers.bilinear import upsample
@@ -25,7 +25,8 @@ def _feature_maps(side: Side) -> str | None:
         for value in node.outputs[::-1] if node.type == MODULE else node.outputs[:1]:
             shape = side.graph.shapes[value]
             if len(shape) == 4 and min(shape[2:]) > 1 and node.type not in ("Pooling", "Dropout"):
-                return None if node in (side.data_layer, side.poison_layer) else blob_name(value)
+                is_input = node in (side.data_layer, side.poison_layer) or node.type == NORMALIZE
+                return None if is_input else blob_name(value)
     return None
 
 

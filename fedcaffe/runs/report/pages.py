@@ -121,6 +121,7 @@ def _run_exhibits(run: Run, of: str) -> Iterator[_Exhibit]:
     if stored:
         caption = "The partition: a segment for each participant."
         yield _Exhibit(section, "partition", caption, figures.partition(stored["counts"]))
+    if "images" in stored:
         caption = "Test images with each part of the trigger."
         yield _Exhibit(section, "triggers", caption, figures.gallery(stored, attention=False))
     if "maps" in stored:

@@ -55,7 +55,7 @@ class ModuleCase(Case):
         with torch.no_grad():
             output = net.eval()(images)
         logits, last = getattr(output, "logits", output), run.metrics[-1]
-        self.assertAlmostEqual(last["accuracy"], (logits.argmax(1) == labels).double().mean(), 6)
+        self.assertAlmostEqual(last["accuracy"], np.mean((logits.argmax(1) == labels).numpy()), 6)
         self.assert_close(last["loss"], float(F.cross_entropy(logits, labels)))
 
 
@@ -93,7 +93,7 @@ class Training(ModuleCase):
 
     def test_frozen_weights_and_constants_stay_under_noise_and_forged_updates(self):
         self.project()
-        rough = {"noise": 0.01, "attack.sending": "gaussian", "rounds": 3}
+        rough = {"noise": 0.01, "attack.sending": "ipm", "rounds": 3}
         for name, key in (("frozen", "0.weight"), ("Buffers", "centre"), ("Buffers", "order")):
             simulation, _ = self.simulation({"model": named(name)})
             before = simulation.workload.architecture.state_dict(simulation.initial_weights())
@@ -172,9 +172,9 @@ class TheRestOfTheTool(ModuleCase):
     def test_every_defence_and_the_seams(self):
         self.project()
         for name in ("batch_norm", "group_norm"):
-            for settings in [SEAMS, *({"defence": defence} for defence in DEFENCES)]:
+            for settings in [SEAMS, *({"defence": defence, "cohort": 11} for defence in DEFENCES)]:
                 with self.subTest(name, settings=settings):
-                    run = self.train({**settings, "model": named(name), "rounds": 2, "cohort": 11})
+                    run = self.train({**settings, "model": named(name), "rounds": 2})
                     self.assertTrue(np.isfinite(final_weights(run)).all())
 
     def test_the_run_folder_has_the_users_file_a_report_with_grad_cam_and_an_export(self):

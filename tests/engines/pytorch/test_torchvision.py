@@ -1,9 +1,15 @@
-"""Torchvision's classifiers as `model`."""
+"""Torchvision's classifiers as `model`, and its data sets."""
 
+from unittest import mock
+
+import numpy as np
 import torch
 from torch import nn
 
 from tests.engines.pytorch.test_modules import ModuleCase
+from layers import datasets
+from tests.layers.test_readers import signs, write_gtsrb, write_svhn
+from tests.support import final_weights
 from tests.engines.pytorch.vision import torchvision
 
 models = torchvision.models
@@ -47,3 +53,33 @@ class Torchvision(ModuleCase):
 
         self.run_of(make, "as it is")
         self.assert_trains_as_a_plain_loop(*self.simulation(self.settings), make())
+
+
+class Datasets(ModuleCase):
+    def test_our_readers_agree_with_torchvisions(self):
+        arrays, to_array = signs(), lambda image: np.atleast_3d(image).transpose(2, 0, 1)
+        write_svhn("svhn", arrays)
+        write_gtsrb(arrays, "gtsrb/GTSRB/Training", "gtsrb/GTSRB/Final_Test/Images", "gtsrb/GT-final_test.csv")
+        with mock.patch.object(torchvision.datasets.SVHN, "_check_integrity"):
+            theirs = {"svhn": torchvision.datasets.SVHN("svhn", "test", to_array)}
+        theirs["gtsrb"] = torchvision.datasets.GTSRB(".", "test", to_array)
+        for name, items in theirs.items():
+            for found, expected in zip(datasets.load(name, ".").split("test"), zip(*items)):
+                np.testing.assert_array_equal(found, expected)
+
+    def test_a_dataset_of_tensors_with_a_normalised_module_on_every_path(self):
+        self.project(channels=3)
+        data, settings = np.load("data.npz"), {"normalize": "auto", "rounds": 2}
+
+        def tensors(split):
+            pair = torch.tensor(data[f"x_{split}"]) / 255, torch.tensor(data[f"y_{split}"])
+            return torch.utils.data.TensorDataset(*pair)
+
+        def make():
+            return nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(144, 4))
+
+        expected = self.train(settings, model=make, out="run")
+        self.assert_same_run(self.train(settings, model=make, data=tensors), expected)
+        self.assert_same_run(self.train(solver="run/solver.prototxt", model=make), expected)
+        stacked = self.train({**settings, "stack": True}, model=make, data=tensors)
+        self.assert_close(final_weights(stacked), final_weights(expected))

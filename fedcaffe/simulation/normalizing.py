@@ -1,0 +1,59 @@
+"""Applies the setting `normalize`, as a NormalizeLayer after the trigger."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fedcaffe.config import feed
+from fedcaffe.config.project import ProjectFiles
+from fedcaffe.nets.prototxt import NetFile
+from fedcaffe.nets.schema import TRAIN, Message, copy_of, pb
+from layers.batches import DataSettings, Source
+from layers.plugins import modules_from
+from layers.settings import validate
+
+
+def with_normalizing(project: ProjectFiles) -> ProjectFiles:
+    """Its files then hold the numbers, so that other test data is scaled as the training was."""
+    given, train = project.experiment.normalize, project.net_in(TRAIN)
+    layers = _ours(train, feed.DATA)
+    if given is None or not layers:
+        return project
+    where = train.where(list(train.message.layer).index(layers[0]))
+    with modules_from(project.folders):
+        data = validate(DataSettings, feed.read_param_str(layers[0], where), where)
+        settings = given.completed(Source(data, training=True).images)
+    net = replace(project.net, message=copy_of(project.net.message))
+    net = net if _ours(net, feed.NORMALIZE) else _with_layers(net)
+    for layer in _ours(net, feed.NORMALIZE):
+        feed.write_param_str(layer, settings.model_dump())
+    experiment = project.experiment.model_copy(update={"normalize": settings})
+    return replace(project, net=net, experiment=experiment)
+
+
+def _ours(net: NetFile, kind: str) -> list[Message]:
+    return [layer for layer in net.message.layer if feed.is_ours(layer, kind) and layer.top]
+
+
+def _with_layers(net: NetFile) -> NetFile:
+    """Each takes over the top of a poison layer or, without any, of a data layer."""
+    makers = _ours(net, feed.POISON) or _ours(net, feed.DATA)
+    message, places = copy_of(net.message), []
+    del message.layer[:]
+    for layer, place in zip(net.message.layer, net.places):
+        added = [copy_of(layer)]
+        if layer in makers:
+            added[0].top[0] = f"{layer.top[0]}_before_normalizing"
+            normalize = pb.LayerParameter(
+                name="normalize",
+                type="Python",
+                bottom=added[0].top[:1],
+                top=layer.top[:1],
+                include=layer.include,
+                exclude=layer.exclude,
+                python_param={"module": "layers", "layer": feed.NORMALIZE},
+            )
+            added.append(normalize)
+        message.layer.extend(added)
+        places += [place] * len(added)
+    return replace(net, message=message, places=tuple(places))

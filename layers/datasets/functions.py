@@ -1,0 +1,107 @@
+"""A user's function that gives each split, as arrays or as a PyTorch `Dataset`."""
+
+from __future__ import annotations
+
+from contextlib import contextmanager
+from typing import Any, Iterator, Mapping
+
+import numpy as np
+from PIL import Image
+
+from layers.datasets.arrays import (
+    Arrays,
+    Dataset,
+    Size,
+    as_inputs,
+    as_labels,
+    checked,
+    claimed_bytes,
+)
+from layers.datasets.cache import checksum_of, keep
+from layers.plugins import load_callable, raised
+from layers.settings import InputError
+
+_FORMS = "(inputs, labels), (inputs, labels, owners), or a Dataset of such items"
+_READ_TWICE = 20
+
+_remembered: list[dict[Any, Dataset]] = []
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """A function is called once in this block. After it, the function may give other data."""
+    _remembered.append(_remembered[0] if _remembered else {})
+    try:
+        yield
+    finally:
+        _remembered.pop()
+
+
+def load(name: str, root: str | None, resize: Size) -> Dataset:
+    known = _remembered[0] if _remembered else {}
+    if (name, root, resize) not in known:
+        arrays = _arrays(name, {"root": root} if root else {}, resize)
+        known[name, root, resize] = keep(checksum_of(arrays), lambda: arrays)
+    return known[name, root, resize]
+
+
+def _arrays(name: str, arguments: Mapping[str, str], resize: Size) -> Arrays:
+    place, splits = f"dataset {name}", []
+    for split in ("train", "test"):
+        try:
+            inputs, labels, *owners = _columns(load_callable(name)(split=split, **arguments), resize)
+        except InputError as error:
+            raise InputError(f"{place}, split '{split}': {error}") from error
+        except (Exception, SystemExit) as error:
+            raise InputError(f"{place}, split '{split}': it {raised(error)}") from error
+        splits.append((as_inputs(place, inputs), as_labels(place, labels), owners))
+    (*train, owners), (*test, _) = splits
+    arrays = Arrays._make([*train, *test, *Arrays._field_defaults.values()])
+    if resize and arrays.train_images.shape[2:] != tuple(resize):
+        raise InputError(f"{place}: resize is for PIL images only")
+    return checked(arrays.owned_by(owners[0].reshape(-1).tolist()) if owners else arrays, place)
+
+
+def _columns(given: Any, resize: Size) -> list[np.ndarray]:
+    if isinstance(given, (tuple, list)) and len(given) in (2, 3):
+        return [np.asarray(column) for column in given]
+    is_indexed = hasattr(given, "__len__") and hasattr(given, "__getitem__")
+    if isinstance(given, (Mapping, np.ndarray, str)) or not (is_indexed or np.iterable(given)):
+        raise InputError(f"it must give {_FORMS}, not a {type(given).__name__}")
+    items = given if is_indexed else list(given)
+    if not len(items):
+        raise InputError("it has no items")
+    columns = _stacked(items, resize)
+    for row in range(min(len(items), _READ_TWICE)):
+        if _fields(items[row], resize)[0].tobytes() != columns[0][row].tobytes():
+            raise InputError(
+                f"item {row} differs each time, and is read once for the whole run; leave random "
+                "transforms out, and set the data layer's flip or crop_padding"
+            )
+    return columns
+
+
+def _stacked(items: Any, resize: Size) -> list[np.ndarray]:
+    first = _fields(items[0], resize)[0]
+    claimed_bytes("it", (len(items), *first.shape), first.itemsize)
+    inputs, others = np.empty((len(items), *first.shape), first.dtype), []
+    for row in range(len(items)):
+        values, *rest = _fields(items[row], resize)
+        if (values.shape, values.dtype) != (first.shape, first.dtype):
+            raise InputError(
+                f"item {row} is {values.dtype} of shape {values.shape}, and the first "
+                f"{first.dtype} of shape {first.shape}; for PIL images, set the data layer's resize"
+            )
+        inputs[row] = values
+        others.append([field.tolist() for field in rest])
+    return [inputs, *map(np.array, zip(*others))]
+
+
+def _fields(item: Any, resize: Size) -> list[np.ndarray]:
+    if not (isinstance(item, (tuple, list)) and len(item) in (2, 3)):
+        raise InputError(f"it must give {_FORMS}, and an item is {item!r:.60}")
+    values, *rest = item
+    if isinstance(values, Image.Image):
+        values = values if values.mode == "L" else values.convert("RGB")
+        values = values.resize(resize[::-1], Image.Resampling.BILINEAR) if resize else values
+    return [np.asarray(field) for field in (values, *rest)]

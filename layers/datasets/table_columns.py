@@ -1,0 +1,102 @@
+"""Turns a table's columns into features, labels and owners."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Sequence
+
+import numpy as np
+import pandas as pd
+
+from layers.datasets.arrays import Arrays, Names, claimed_bytes, numbered
+from layers.datasets.table_files import read_frame
+from layers.datasets.tables import Table
+from layers.draws import keyed_random
+from layers.settings import InputError, suggest
+
+_TEST_SHARE = 0.2
+
+
+def read_tables(files: Sequence[Path], table: Table) -> Arrays:
+    frames = [_with_its_columns(file, table) for file in files]
+    if odd := set(frames[0]) ^ set(frames[-1]):
+        raise InputError(f"{files[-1]}: its columns differ from {files[0].name}'s in {sorted(odd)}")
+    frame = pd.concat(frames, keys=files)
+    labels, classes = _labels(frame[table.label], table)
+    inputs, columns = _features(frame, table, files[0])
+    is_test = np.arange(len(frame)) >= len(frames[0])
+    if len(files) == 1:
+        count = math.ceil(round((table.test_share or _TEST_SHARE) * len(frame), 6))
+        is_test[keyed_random(0, "table").permutation(len(frame))[:count]] = True
+    train, test = ((inputs[rows], labels[rows]) for rows in (~is_test, is_test))
+    arrays = Arrays(*train, *test, names=Names(columns, (), classes))
+    return arrays.owned_by(_texts(frame[table.owner][~is_test])) if table.owner else arrays
+
+
+def _with_its_columns(file: Path, table: Table) -> pd.DataFrame:
+    texts = [*filter(None, [table.owner]), *table.categorical]
+    frame = read_frame(file, table.label, texts)
+    for name in [table.label, *texts, *table.drop]:
+        if name not in frame:
+            raise InputError(f"{file}: has no column '{name}'{suggest(name, frame)}")
+    frame = frame.drop(columns=table.drop)
+    for name in (name for name in frame if name.startswith("Unnamed: ")):
+        raise InputError(f"{file}: a column has no name; name it, or list '{name}' in table.drop")
+    return frame
+
+
+def _refuse(column: pd.Series, is_wrong: pd.Series, problem: str) -> None:
+    """At the first such row."""
+    if is_wrong.any():
+        file, row = place = is_wrong.idxmax()
+        found = "a gap" if pd.isna(column[place]) else f"'{column[place]!s:.40}'"
+        raise InputError(f"{file}: row {row + 1} has {found} in column '{column.name}'; {problem}")
+
+
+def _texts(column: pd.Series) -> pd.Series:
+    _refuse(column, column.isna(), "each row needs a value there")
+    return column.astype(str).str.strip()
+
+
+def _numbers(column: pd.Series) -> pd.Series:
+    """NaN where a value is none. A date would become nanoseconds, so it is none."""
+    is_plain = column.dtype.kind in "biuf"
+    values = column if is_plain else column.astype(object).where(column.dtype.kind == "O")
+    return pd.to_numeric(values, errors="coerce").astype(np.float64)
+
+
+def _labels(column: pd.Series, table: Table) -> tuple[np.ndarray, list[str]]:
+    _refuse(column, column.isna(), "each row needs a label")
+    numbers = _numbers(column)
+    if table.label in table.categorical or numbers.isna().all():
+        return numbered(_texts(column))
+    problem = "labels must be whole numbers from 0, or be listed in table.categorical as names"
+    _refuse(column, ~((numbers >= 0) & (numbers % 1 == 0)), problem)
+    return numbers.to_numpy(), []
+
+
+def _features(frame: pd.DataFrame, table: Table, file: Path) -> tuple[np.ndarray, list[str]]:
+    blocks, names = [], []
+    for name in (name for name in frame if name not in (table.label, table.owner)):
+        if name in table.categorical:
+            codes, values = numbered(frame[name].astype(object).fillna("").map(str).str.strip())
+            claimed_bytes(f"{file}: column '{name}'", (len(codes), len(values)), 4)
+            blocks.append(codes[:, None] == np.arange(len(values)))
+            names += [f"{name}={value}" for value in values]
+        else:
+            blocks.append(_feature(frame[name], table)[:, None])
+            names.append(name)
+    if not blocks:
+        raise InputError(f"{file}: has no column left to learn from")
+    return np.concatenate(blocks, axis=1, dtype=np.float32), names
+
+
+def _feature(column: pd.Series, table: Table) -> np.ndarray:
+    numbers = _numbers(column)
+    problem = "mend it, or list the column in table.categorical or table.drop"
+    _refuse(column, numbers.isna() & column.notna(), f"that is no number: {problem}")
+    _refuse(column, numbers.abs() > np.finfo(np.float32).max, "that is too large")
+    if table.missing is None:
+        _refuse(column, column.isna(), "table.missing gives a number to fill gaps with")
+    return np.asarray(numbers.fillna(table.missing or 0), np.float32)
