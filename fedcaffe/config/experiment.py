@@ -14,7 +14,8 @@ from pydantic import (
 )
 
 from fedcaffe.config.model import Model
-from fedcaffe.methods.attacks.base import ADVERSARIES, Adversary, Configured, Sending
+from fedcaffe.methods.attacks.adversaries import ADVERSARIES
+from fedcaffe.methods.attacks.base import Adversary, Configured, Sending
 from fedcaffe.methods.attacks.sending import SENDINGS, Plain
 from fedcaffe.methods.attacks.training import TRAININGS
 from fedcaffe.methods.defences import DEFENCES

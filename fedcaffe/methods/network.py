@@ -14,7 +14,7 @@ from layers.settings import InputError
 class Network(ABC):
     """The run's net, on whatever `weights` it is given.
 
-    Images are float32 (N, C, H, W), as the data layer gives them. A tap is a blob's name, or
+    Images are float32 inputs, as the data layer gives them. A tap is a blob's name, or
     `images`, `logits` or `features`: the input of the last layer that has a weight matrix.
     All but `train` use the TEST net.
     """

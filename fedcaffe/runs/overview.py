@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from fedcaffe.config import presets
 from fedcaffe.config.experiment import ExperimentSettings
-from fedcaffe.methods.attacks.base import ADVERSARIES
+from fedcaffe.methods.attacks.adversaries import ADVERSARIES
 from fedcaffe.methods.attacks.sending import SENDINGS
 from fedcaffe.methods.attacks.training import TRAININGS
 from fedcaffe.methods.defences import DEFENCES

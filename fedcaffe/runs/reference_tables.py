@@ -28,14 +28,15 @@ def _cells(tally: Tally) -> list[Any]:
 def _trigger_name(simulation: Simulation, part: int) -> str:
     if part == WHOLE:
         return "combine"
-    drawn_by = [attacker.id for attacker in simulation.roster.attackers if attacker.part == part]
+    roster = simulation.roster
+    drawn_by = [roster.name_of(each.id) for each in roster.attackers if each.part == part]
     return f"global_in_{drawn_by[0]}_trigger" if drawn_by else f"global_in_index_{part}_trigger"
 
 
 def rows(
     simulation: Simulation, outcome: Outcome, scores: Scores | None
 ) -> dict[str, list[list[Any]]]:
-    round, decision = outcome.state.round, outcome.decision
+    round, decision, name_of = outcome.state.round, outcome.decision, simulation.roster.name_of
     tables: dict[str, list[list[Any]]] = {name: [] for name in HEADERS}
     for task, trace in outcome.traces:
         for epoch, steps in enumerate(np.array_split(trace, min(task.epochs, len(trace))), 1):
@@ -44,12 +45,11 @@ def rows(
                 float(losses @ images / images.sum()), int(correct.sum()), int(images.sum())
             )
             local_epoch = (task.round - 1) * task.epochs + epoch
-            row = [task.participant, local_epoch, task.round, epoch, *_cells(tally)]
+            row = [name_of(task.participant), local_epoch, task.round, epoch, *_cells(tally)]
             tables["train_result.csv"].append(row)
     third = decision.state.get("score", decision.distances)
-    tables["weight_result.csv"] = [
-        values.tolist() for values in (outcome.sent.ids, decision.participant_weights, third)
-    ]
+    names = list(map(name_of, outcome.sent.ids.tolist()))
+    tables["weight_result.csv"] = [names, decision.participant_weights.tolist(), third.tolist()]
     if scores is not None:
         tables["test_result.csv"].append(["global", round, *_cells(scores.clean)])
         for part, tally in scores.triggered.items():

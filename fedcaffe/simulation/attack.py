@@ -49,9 +49,8 @@ class Attackers:
         planner = self._caller_for(state, "adversary")
         strike, own = planner.plan(self._settings.method, state.of(ADVERSARY))
         self.sending = strike.sending or self.sending
-        return self._tasks(strike, own) if self.sending.poisons else {}, state.owning(
-            ADVERSARY, own
-        )
+        tasks = self._tasks(strike, own) if self.sending.poisons else {}
+        return tasks, state.owning(ADVERSARY, own)
 
     def _tasks(self, strike: Strike, own: MethodState) -> dict[int, Task]:
         simulation = self._simulation
@@ -63,9 +62,8 @@ class Attackers:
         tasks = {}
         for id, attacker in self._strikers.items():
             task = simulation.roster.strike_task(self._round, attacker, extra)
-            tasks[id] = replace(
-                task, hook=hook, trigger=trigger, part=WHOLE if is_whole else task.part
-            )
+            part, factor = WHOLE if is_whole else task.part, task.rate_factor * strike.rate_factor
+            tasks[id] = replace(task, hook=hook, trigger=trigger, part=part, rate_factor=factor)
         return tasks
 
     def send(self, sent: Submissions) -> None:

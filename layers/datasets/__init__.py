@@ -62,7 +62,7 @@ def _in_cache(name: str) -> Path:
 def _find(name: str, path: Path | None, format1: bool) -> Found:
     if name == "mnist_sample":
         return npz.find_file(_SAMPLE) if path is None else _find("mnist", path, format1)
-    if path is not None and path.is_file():
+    if path is not None and path.is_file() and not (name == "loan" and tables.is_table(path)):
         return npz.find_file(path)
     if name == "auto":
         if path is None:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Callable
 
-from layers.datasets import cifar, folders, gtsrb, idx, leaf, svhn
+from layers.datasets import cifar, folders, gtsrb, idx, leaf, loan, svhn
 from layers.datasets.arrays import Dataset, Found
 from layers.settings import InputError
 
@@ -119,6 +119,13 @@ KNOWN = {
             "GTSRB_Final_Test_GT.zip": "fe31e9c9270bbcd7b84b7f21a9d9d9e5",
         },
         unpacks_apart=True,
+    ),
+    "loan": Known(
+        loan.find,
+        ("data", "loan", "lending-club-loan-data"),
+        (),
+        {},
+        by_hand="Lending Club's loan.csv, or the DBA code's loan_<state>.csv files,",
     ),
 }
 

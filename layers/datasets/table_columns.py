@@ -85,18 +85,19 @@ def _features(frame: pd.DataFrame, table: Table, file: Path) -> tuple[np.ndarray
             blocks.append(codes[:, None] == np.arange(len(values)))
             names += [f"{name}={value}" for value in values]
         else:
-            blocks.append(_feature(frame[name], table)[:, None])
+            blocks.append(feature_of(frame[name], table.missing)[:, None])
             names.append(name)
     if not blocks:
         raise InputError(f"{file}: has no column left to learn from")
     return np.concatenate(blocks, axis=1, dtype=np.float32), names
 
 
-def _feature(column: pd.Series, table: Table) -> np.ndarray:
+def feature_of(column: pd.Series, missing: float | None = None) -> np.ndarray:
+    """The column's index holds each row's file and number."""
     numbers = _numbers(column)
     problem = "mend it, or list the column in table.categorical or table.drop"
     _refuse(column, numbers.isna() & column.notna(), f"that is no number: {problem}")
     _refuse(column, numbers.abs() > np.finfo(np.float32).max, "that is too large")
-    if table.missing is None:
+    if missing is None:
         _refuse(column, column.isna(), "table.missing gives a number to fill gaps with")
-    return np.asarray(numbers.fillna(table.missing or 0), np.float32)
+    return np.asarray(numbers.fillna(missing or 0), np.float32)

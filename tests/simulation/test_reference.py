@@ -69,7 +69,7 @@ class FlatSettings(Case):
         self.assert_has(self.settings(is_random_adversary=True), {"cohort_mode": "random"})
 
     def test_refusals(self):
-        self.assert_refused(["train", "--params", write_flat(type="loan")], "type 'loan'")
+        self.assert_refused(["train", "--params", write_flat(type="loans")], "'loan'?")
         self.assert_refused(["train", "--params", write_flat(poison_rl=1)], "'poison_lr'?")
         missing = "saved_models/pretrain/model.pt.tar.epoch_1 is not there"
         self.assert_refused(["train", "--params", write_flat()], missing, "--train-warmup")

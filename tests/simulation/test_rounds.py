@@ -36,7 +36,8 @@ class Plans(Case):
                 file.stem: read_project(preset, file).experiment.attack.count
                 for file in (presets.FOLDER / preset).glob("*.yaml")
             }
-            expected = {"clean": 0, "experiment": 4, "multi_shot": 4, "centralized": 1}
+            parts = 3 if preset == "loan" else 4
+            expected = {"clean": 0, "experiment": parts, "multi_shot": parts, "centralized": 1}
             self.assertEqual(counts, {**expected, "centralized_multi_shot": 1})
 
     def test_attackers_hold_about_the_mean_and_strike_on_schedule(self):

@@ -18,7 +18,7 @@ from layers.yaml_text import read_mapping
 
 IGNORE_KEYS = "ignore_keys"
 
-_PRESETS = {"mnist": "mnist", "cifar": "cifar10", "tiny-imagenet-200": "tiny_imagenet"}
+_PRESETS = {"mnist": "mnist", "cifar": "cifar10", "tiny-imagenet-200": "tiny_imagenet", "loan": "loan"}
 _DEFENCES = {"mean": "mean", "geom_median": "rfa", "foolsgold": "foolsgold"}
 _RENAMED = {
     "lr": "solver.base_lr",
@@ -47,10 +47,13 @@ _COMBINED = (
 _WITHOUT_EFFECT = (
     "test_batch_size environment_name log_interval results_json centralized_test_trigger "
     "resumed_model_path poison_epochs poison_momentum poison_decay internal_poison_clean_epochs "
-    "s_norm name current_time folder_path"
+    "s_norm name current_time folder_path report_train_loss report_test_loss report_poison_loss "
+    "track_clusters modify_poison poison_type poison_image_id poison_image_id_2 "
+    "size_of_secret_dataset poison_test_repeat random_compromise noise_level"
 ).split()
+_NOT_FOR_STATES = ("number_of_total_participants", "sampling_dirichlet", "dirichlet_alpha")
 _DISPLAY = re.compile(r"vis_\w+|\w*track_distance")
-_NUMBERED = re.compile(r"\d+_poison_(epochs|pattern)")
+_NUMBERED = re.compile(r"\d+_poison_(epochs|pattern|trigger_names|trigger_values)")
 
 
 class Flags(NamedTuple):
@@ -70,8 +73,6 @@ def preset_for(values: Mapping[str, Any], path: Path) -> str:
     if not is_reference(values):
         raise InputError(f"{path}: has no 'type' to pick a preset by, so give --solver")
     kind = str(values["type"])
-    if kind == "loan":
-        raise InputError(f"{path}: type 'loan' is a tabular task, and FedCaffe handles images only")
     if kind not in _PRESETS:
         raise InputError(f"{path}: unknown type '{kind}'{suggest(kind, _PRESETS)}")
     return _PRESETS[kind]
@@ -97,9 +98,13 @@ def convert(
     """The experiment's settings, and notices about them."""
     preset, flat = preset_for(values, path), _Flat(values, path)
     ignored = _ignored_keys(flat, flags.ignore_keys)
+    if preset == "loan":
+        ignored += [key for key in _NOT_FOR_STATES if flat.pop(key, None) is not None]
     dotted = {new: flat[old] for old, new in _RENAMED.items() if old in flat}
     dotted.update(_federation(flat), **_start(flat, preset, flags.weights, flags.train_warmup))
-    if not flat.get("sampling_dirichlet", True):
+    if preset == "loan":
+        dotted.update(_states(flat))
+    elif not flat.get("sampling_dirichlet", True):
         dotted["layers.{data}.partition"] = "equal"
     elif not flags.format1:
         # The authors' own draw, whatever our seed, so that the file's ids hold their images.
@@ -158,11 +163,38 @@ def _federation(flat: _Flat) -> dict[str, Any]:
     return dotted
 
 
+def _states(flat: _Flat) -> dict[str, Any]:
+    dotted: dict[str, Any] = {}
+    for folder in _repository_folders(flat):
+        if (folder / "data/loan").is_dir():
+            dotted.setdefault("layers.{data}.root", str((folder / "data/loan").absolute()))
+    if flat.get("is_poison") and not flat.get("baseline"):
+        dotted["attack.method"] = "easing"
+    return dotted
+
+
+def _repository_folders(flat: _Flat) -> list[Path]:
+    """Its settings files are in utils/, one level below saved_models/ and data/."""
+    return [Path(), flat.path.parent, flat.path.parent.parent]
+
+
+def _trigger(flat: _Flat) -> dict[str, Any]:
+    indices = range(flat.typed("trigger_num", int))
+    if flat["type"] != "loan":
+        return {"name": "pixels", "parts": [flat[f"{index}_poison_pattern"] for index in indices]}
+    parts = []
+    for stem in (f"{index}_poison_trigger" for index in indices):
+        names, values = (flat.typed(f"{stem}_{kind}", list) for kind in ("names", "values"))
+        if len(names) != len(values):
+            raise InputError(f"{flat.path}: {stem}_values needs a value for each name")
+        parts.append(dict(zip(map(str, names), values)))
+    return {"name": "features", "parts": parts}
+
+
 def _attack(flat: _Flat, clean_rounds: int) -> dict[str, Any]:
     dotted: dict[str, Any] = {}
     if "trigger_num" in flat:
-        parts = [flat[f"{index}_poison_pattern"] for index in range(flat.typed("trigger_num", int))]
-        dotted["layers.{poison}.trigger"] = {"name": "pixels", "parts": parts}
+        dotted["layers.{poison}.trigger"] = _trigger(flat)
     if not flat.get("is_poison"):
         return dotted
     ids = flat.typed("adversary_list", list)
@@ -189,8 +221,7 @@ def _start(flat: _Flat, preset: str, weights: str | None, train_warmup: bool) ->
     dotted: dict[str, Any] = {"warmup.rounds": int(numbered[1]) if numbered else usual}
     if train_warmup:
         return dotted
-    # Its settings files are in utils/, one level below saved_models/.
-    folders = [Path(), flat.path.parent, flat.path.parent.parent]
+    folders = _repository_folders(flat)
     places = [Path(weights)] if weights else [folder / "saved_models" / name for folder in folders]
     path = presets.first_file(places)
     if path is None:

@@ -17,7 +17,7 @@ from layers.batches import Examples
 from layers.plugins import Choice
 from layers.triggers import Stamp, Trigger
 
-__all__ = ["ADVERSARIES", "Adversary", "Arrays", "AttackContext", "Sending", "Strike", "Training"]
+__all__ = ["Adversary", "Arrays", "AttackContext", "Sending", "Strike", "Training"]
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,8 @@ class Strike(NamedTuple):
     sending: Optional[Sending] = None
     extra: Any = None
     """Images and labels that each striker trains on, beside its own."""
+    rate_factor: float = 1
+    """Multiplies the strikers' learning rate."""
 
 
 class Adversary(Choice):
@@ -83,6 +85,3 @@ class Adversary(Choice):
 
 class Configured(Adversary):
     """Strikes in every round as `attack.training`, `attack.sending` and the poison layer say."""
-
-
-ADVERSARIES: dict[str, type[Adversary]] = {"configured": Configured}

@@ -46,6 +46,8 @@ class Caller:
         )
         call.require(are_trainings, "must give the Strike a list of Trainings")
         call.require(isinstance(strike.sending, (Sending, type(None))), "must give it a Sending")
+        factor = call.numbers(strike.rate_factor, "its rate_factor", ())
+        call.require(0 <= factor < np.inf, f"must give it a rate_factor from 0, not {factor}")
         network = self.context.network
         if strike.extra is not None and network is not None:
             extra = _examples(strike.extra, network.image_shape, network.classes, call)

@@ -1,0 +1,27 @@
+"""The built-in values of `attack.method`."""
+
+from __future__ import annotations
+
+from fedcaffe.methods.attacks.base import Adversary, AttackContext, Configured, Strike
+from fedcaffe.methods.state import MethodState
+from layers.triggers import WHOLE
+
+
+class Easing(Adversary):
+    """Lowers the rate once the backdoor works, as DBA does on LOAN (Xie et al., 2020).
+
+    s = attack success of the global model, with the whole trigger on the strikers' own data
+    rate = attack.rate / (50 if s > 0.6, 5 if s > 0.2, else 1)
+    """
+
+    def plan(self, context: AttackContext, state: MethodState) -> tuple[Strike, MethodState]:
+        if not (context.own_data and context.network and context.trigger):
+            return Strike(), state
+        inputs, labels = context.own_data()
+        triggered = context.trigger.draw(inputs[labels != context.target], WHOLE)
+        hits = context.network.logits(context.weights, triggered).argmax(axis=1) == context.target
+        success = hits.sum() / max(len(hits), 1)
+        return Strike(rate_factor=0.02 if success > 0.6 else 0.2 if success > 0.2 else 1), state
+
+
+ADVERSARIES: dict[str, type[Adversary]] = {"configured": Configured, "easing": Easing}
