@@ -72,6 +72,7 @@ class Rule:
     momentum: float
     momentum2: float
     delta: float
+    rms_decay: float
     weight_decay: float
     regularization_type: str
     clip_gradients: float
@@ -81,11 +82,11 @@ class Rule:
     def of(cls, solver: Message, where: object) -> Rule:
         values = {name: getattr(solver, name) for name in cls.__dataclass_fields__}
         rule = cls(**{**values, "stepvalue": tuple(solver.stepvalue)})
-        for problem in rule._problems(solver):
+        for problem in rule._problems():
             raise InputError(f"{where}: {problem}")
         return rule
 
-    def _problems(self, solver: Message) -> Iterator[str]:
+    def _problems(self) -> Iterator[str]:
         choices = {"type": SOLVER_TYPES, "lr_policy": POLICIES, "regularization_type": ("L1", "L2")}
         for field, known in choices.items():
             value = getattr(self, field)
@@ -103,7 +104,7 @@ class Rule:
             yield "iter_size must be at least 1"
         if self.type in ("AdaGrad", "RMSProp") and self.momentum:
             yield f"{self.type} takes no momentum"
-        if self.type == "RMSProp" and not 0 <= solver.rms_decay < 1:
+        if self.type == "RMSProp" and not 0 <= self.rms_decay < 1:
             yield "rms_decay must be from 0 to under 1"
 
     @property

@@ -16,7 +16,6 @@ from fedcaffe.nets.spec import Unsupported, require
 from fedcaffe.nets.table import describe
 from fedcaffe.nets.workload import Workload
 
-_SOLVERS = ("SGD", "Nesterov", "Adam")
 _PACKAGES = {"torch": "PyTorch", "llvmlite": "the compiler of the torch engine's kernels"}
 
 
@@ -30,8 +29,7 @@ class PyTorch(Kind):
         return None
 
     def check(self, workload: Workload) -> None:
-        solver = workload.rule.type
-        require(solver in _SOLVERS, f"solver type {solver} is not implemented in the torch engine")
+        """It has every solver, and has seen each layer."""
 
     def check_layer(self, layer: Message, bottoms: Sequence[Shape]) -> None:
         try:

@@ -12,7 +12,7 @@ from fedcaffe.nets.solver import Rule
 
 
 def new_history(rule: Rule, like: Tensor) -> list[Tensor]:
-    return [torch.zeros_like(like) for _ in range(2 if rule.type == "Adam" else 1)]
+    return [torch.zeros_like(like) for _ in range(2 if rule.type in ("Adam", "AdaDelta") else 1)]
 
 
 def clip_factor(rule: Rule, squared_norm: Tensor) -> Tensor:
@@ -42,6 +42,19 @@ def take_step(
         time = iteration + 1
         correction = math.sqrt(1 - rule.momentum2**time) / (1 - rule.momentum**time)
         step = first / (second.sqrt() + rule.delta) * (rate * correction)
+    elif rule.type == "AdaDelta":
+        gradients, steps = history
+        gradients.lerp_(gradient.square(), 1 - rule.momentum)
+        unscaled = gradient * ((steps + rule.delta) / (gradients + rule.delta)).sqrt()
+        steps.lerp_(unscaled.square(), 1 - rule.momentum)
+        step = unscaled * rate
+    elif rule.type in ("AdaGrad", "RMSProp"):
+        (squares,) = history
+        if rule.type == "AdaGrad":
+            squares.add_(gradient.square())
+        else:
+            squares.lerp_(gradient.square(), 1 - rule.rms_decay)
+        step = gradient / (squares.sqrt() + rule.delta) * rate
     else:
         # The history holds the rate, so old momentum keeps its old rate after a change.
         step = torch.add(gradient.mul_(rate), history[0], alpha=rule.momentum, out=history[0])

@@ -162,15 +162,20 @@ _POLICIES = [
     '"sigmoid" gamma: -1 stepsize: 3',
 ]
 _EXTRAS = ["", "iter_size: 3 clip_gradients: 0.4", 'regularization_type: "L1" clip_gradients: 50']
+SOLVER_TYPES = {
+    **dict.fromkeys(["SGD", "Nesterov", "Adam", "AdaDelta"], "momentum: 0.9"),
+    "AdaGrad": "",
+    "RMSProp": "rms_decay: 0.8",
+}
 SOLVER_CASES = [
     {
         "kind": "solver",
         "net": SOLVER_NET,
         "classes": 4,
-        "solver": f'type: "{kind}" base_lr: 0.1 momentum: 0.9 weight_decay: 0.05 delta: 0.001 '
+        "solver": f'type: "{kind}" base_lr: 0.1 {own} weight_decay: 0.05 delta: 0.001 '
         f"lr_policy: {policy} {_EXTRAS[(row + column) % 3]}",
     }
-    for row, kind in enumerate(["SGD", "Nesterov", "Adam"])
+    for row, (kind, own) in enumerate(SOLVER_TYPES.items())
     for column, policy in enumerate(_POLICIES)
 ]
 

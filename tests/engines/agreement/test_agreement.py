@@ -1,6 +1,7 @@
 """The torch engine and the stand-in against live Caffe, in a second interpreter."""
 
 import json
+import shutil
 import unittest
 
 import numpy as np
@@ -134,6 +135,14 @@ class FederatedRound(AgreementCase):
     def test_a_resnet_wide_enough_for_our_kernels(self):
         self.project(body=small_resnet(16), side=10, channels=3, train=100)
         self.assert_round_agrees({"attack.epochs": 1, "cohort": 3})
+
+    def test_solvers_that_scale_by_past_gradients(self):
+        self.project()
+        for kind, momentum in (("AdaDelta", 0.9), ("AdaGrad", 0), ("RMSProp", 0)):
+            with self.subTest(kind):
+                shutil.rmtree("caffe", ignore_errors=True)
+                solver = {"type": kind, "momentum": momentum, "delta": 0.01, "base_lr": 0.01}
+                self.assert_round_agrees({"solver": solver})
 
     def test_hooks_gradients_and_a_solver_with_everything(self):
         self.project()

@@ -24,8 +24,11 @@ if find_spec("torch"):  # Beside real Caffe there may be none, and `install` mus
     )
     from fedcaffe.engines.pytorch.stand_in.net import Net
     from fedcaffe.engines.pytorch.stand_in.solvers import (
+        AdaDeltaSolver,
+        AdaGradSolver,
         AdamSolver,
         NesterovSolver,
+        RMSPropSolver,
         SGDSolver,
         get_solver,
     )
@@ -33,10 +36,13 @@ if find_spec("torch"):  # Beside real Caffe there may be none, and `install` mus
 __all__ = [
     "TEST",
     "TRAIN",
+    "AdaDeltaSolver",
+    "AdaGradSolver",
     "AdamSolver",
     "Layer",
     "NesterovSolver",
     "Net",
+    "RMSPropSolver",
     "SGDSolver",
     "get_solver",
     "install",

@@ -11,7 +11,7 @@ import torch
 from fedcaffe.engines.pytorch.stand_in.net import Net
 from fedcaffe.engines.pytorch.update import clip_factor, new_history, take_step
 from fedcaffe.nets.caffemodel import blob_values, fill_blob
-from fedcaffe.nets.schema import TEST, TRAIN, enum_name, pb
+from fedcaffe.nets.schema import TEST, TRAIN, copy_of, enum_name, pb
 from fedcaffe.nets.solver import Rule, read_solver, solver_nets
 from fedcaffe.nets.spec import require
 
@@ -23,7 +23,9 @@ class SGDSolver:
 
     def __init__(self, path: str) -> None:
         self.param = settings = read_solver(Path(path))
-        self._rule = replace(Rule.of(settings, path), type=self._type)
+        typed = copy_of(settings)
+        typed.type = self._type
+        self._rule = Rule.of(typed, path)
         is_binary = enum_name(settings, "snapshot_format") == "BINARYPROTO"
         require(is_binary, f"{path}: snapshot_format HDF5 is not implemented")
         require(not settings.snapshot_diff, f"{path}: snapshot_diff is not implemented")
@@ -138,8 +140,20 @@ class AdamSolver(SGDSolver):
     _type = "Adam"
 
 
+class AdaGradSolver(SGDSolver):
+    _type = "AdaGrad"
+
+
+class RMSPropSolver(SGDSolver):
+    _type = "RMSProp"
+
+
+class AdaDeltaSolver(SGDSolver):
+    _type = "AdaDelta"
+
+
+_BY_TYPE = {kind._type: kind for kind in (SGDSolver, *SGDSolver.__subclasses__())}
+
+
 def get_solver(path: str) -> SGDSolver:
-    kinds = {"SGD": SGDSolver, "Nesterov": NesterovSolver, "Adam": AdamSolver}
-    kind = read_solver(Path(path)).type
-    require(kind in kinds, f"{path}: solver type '{kind}' is not implemented")
-    return kinds[kind](path)
+    return _BY_TYPE[Rule.of(read_solver(Path(path)), path).type](path)
