@@ -53,6 +53,9 @@ class OnThePycaffeInterface(AgreementCase):
     def test_graphs_and_solvers(self):
         self.assert_agree(cases.GRAPH_CASES + cases.SOLVER_CASES)
 
+    def test_netspec_forward_all_and_io(self):
+        self.assert_agree([{"kind": "spec"}, {"kind": "io"}])
+
     def test_weight_files_load_on_the_other_side(self):
         case = {"kind": "weights", "net": cases.SOLVER_NET, "classes": 4}
         for first in (True, False):

@@ -11,6 +11,8 @@ from importlib.util import find_spec
 from types import ModuleType
 
 from fedcaffe.engines.pytorch.blobs import Layer
+from fedcaffe.engines.pytorch.stand_in import io, net_spec
+from fedcaffe.engines.pytorch.stand_in.net_spec import NetSpec, layers, params, to_proto
 from fedcaffe.nets.schema import TEST, TRAIN, pb
 from fedcaffe.nets.table import LAYER_TYPES
 from layers.settings import InputError
@@ -42,15 +44,20 @@ __all__ = [
     "Layer",
     "NesterovSolver",
     "Net",
+    "NetSpec",
     "RMSPropSolver",
     "SGDSolver",
     "get_solver",
     "install",
+    "io",
     "layer_type_list",
+    "layers",
+    "params",
     "set_device",
     "set_mode_cpu",
     "set_mode_gpu",
     "set_random_seed",
+    "to_proto",
 ]
 __version__ = "1.0.0"
 
@@ -75,3 +82,4 @@ def install(force: bool = False) -> None:
         raise InputError("the pycaffe stand-in needs PyTorch (pip install torch)")
     this = sys.modules[__name__]
     sys.modules.update({"caffe": this, "caffe.proto": proto, "caffe.proto.caffe_pb2": _caffe_pb2})
+    sys.modules.update({"caffe.io": io, "caffe.net_spec": net_spec})

@@ -34,6 +34,10 @@ class _Slot:
     propagate_down: Sequence[bool] = ()
 
 
+def _filled(rows: np.ndarray, size: int) -> np.ndarray:
+    return np.pad(rows, [(0, size - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+
+
 class Net:
     """`Net(prototxt, phase, weights=...)`, or the older `Net(prototxt, weights, phase)`."""
 
@@ -170,6 +174,21 @@ class Net:
                 callback(self.layers.index(slot.layer))
         names = self.outputs if end is None else self.top_names[end]
         return {name: self.blobs[name].data for name in [*names, *(blobs or [])]}
+
+    def forward_all(
+        self, blobs: Sequence[str] | None = None, **inputs: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Any number of inputs, in batches of the net's size. Zeros fill up the last one."""
+        count, size = len(next(iter(inputs.values()))), next(iter(self.blobs.values())).shape[0]
+        results = []
+        for start in range(0, count, size):
+            batch = {name: _filled(rows[start : start + size], size) for name, rows in inputs.items()}
+            results.append({name: top.copy() for name, top in self.forward(blobs, **batch).items()})
+        names = results[0] if results else [*self.outputs, *(blobs or [])]
+        return {
+            name: np.array([row for result in results for row in result[name]][:count])
+            for name in names
+        }
 
     def backward(
         self,
