@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import unittest
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +15,7 @@ import pytest
 import fedcaffe
 from fedcaffe import cli
 from fedcaffe.config import presets
+from layers.plugins import modules_from
 from tests.layers.test_datasets import write_idx
 from tests.support import ENGINE, ROOT, Case, python, tiny_arrays
 
@@ -50,7 +52,7 @@ class Manual(Case):
                 self.edit(target[1], old, new)
             elif target:
                 self.write(target[1], text)
-            elif language == "python":
+            elif language == "python" and (ENGINE == "torch" or "torch" not in text):
                 with contextlib.redirect_stdout(io.StringIO()):
                     exec(text, {})
             elif language == "sh":
@@ -72,6 +74,26 @@ class Manual(Case):
     def test_readme(self):
         self.follow("README.md")
         self.assertEqual(len(fedcaffe.Run("runs/demo").metrics), 3)
+
+    @unittest.skipUnless(ENGINE == "torch", "a module needs the torch engine")
+    def test_a_model_of_ones_own(self):
+        self.enter(modules_from([self.folder]))
+        self.follow("docs/own-model.md")
+        self.assertIn("traced", fedcaffe.Run("runs/mine").info["model"])
+
+    @pytest.mark.once
+    def test_data_of_ones_own(self):
+        self.follow("docs/own-data.md")
+        rows = [f"{n},{n % 60},{('retired', 'cook')[n % 2]},{n % 12},{n % 2}" for n in range(900)]
+        text = "\n".join(["id,age,job,branch,outcome", *rows])
+        self.write("clients.csv", text.replace(",10,0", ",Leeds,0").replace(",11,1", ",York,1"))
+        out = self.succeed("check", "--solver", "loan", "--params", "bank.yaml")
+        self.assertIn("Attackers: Leeds", out)
+
+    @pytest.mark.once
+    def test_from_python(self):
+        self.follow("docs/python.md")
+        self.assertEqual(list(fedcaffe.Run("runs/watched").metrics[0])[-1], "weight_norm")
 
     def test_a_new_layer(self):
         self.follow("docs/layers.md")
@@ -133,5 +155,11 @@ class Packaging(Case):
         self.assertIn(f"site{os.sep}fedcaffe{os.sep}prototxt", result.stdout)
         self.assertIn(f"with {ENGINE} on", result.stdout)
         self.assertTrue(Path("runs/demo/report.html").is_file(), result.stderr)
+        if ENGINE == "torch":
+            (example,) = (text for kind, text in blocks(ROOT / "README.md") if kind == "python")
+            self.write("example.py", example)
+            result = python("example.py", env={"PYTHONPATH": str(self.folder / "site")})
+            self.assertTrue(Path(result.stdout.strip()).is_file(), result.stderr)
+            self.assertGreater(fedcaffe.Run("runs/demo-2").metrics[9]["accuracy"], 0.5)
         shipped = sorted(path.stem for path in Path("site/fedcaffe/prototxt/sweeps").iterdir())
         self.assertEqual(shipped, presets.sweep_names())

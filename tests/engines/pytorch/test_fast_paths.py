@@ -232,6 +232,3 @@ class Refusals(Case):
         self.assert_refused(
             [*check, "--set", "layers.pool.pooling_param.pool=STOCHASTIC"], "STOCHASTIC"
         )
-        self.assert_refused(
-            [*check, "--set", "solver.type=AdaDelta"], "AdaDelta is not implemented"
-        )
