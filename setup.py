@@ -30,6 +30,7 @@ setup(
         "h5py>=3.7",
         "Jinja2>=3.1",
         "joblib>=1.3",
+        "lmdb>=1.4",
         "matplotlib>=3.7",
         "numpy>=1.23",
         "pandas>=2",

@@ -11,6 +11,7 @@ from pydantic import Field, PositiveInt, SerializeAsAny, field_validator
 
 from layers import datasets
 from layers.datasets.arrays import as_floats
+from layers.datasets.caffe_sources import Splits
 from layers.datasets.tables import Table
 from layers.draws import MAX_SEED, keyed_random
 from layers.partition import PARTITIONS, Classes, Dirichlet, Equal, Natural, Partition, Quantity, by_owner
@@ -31,6 +32,8 @@ class DataSettings(Settings):
     """Height and width to which image files are resized."""
     table: Optional[Table] = None
     """How to read `root` as a CSV or Parquet table."""
+    caffe: Optional[Splits] = None
+    """The sources of a net's own Caffe data layers, which a federated run fills in."""
     split: Optional[Literal["train", "test"]] = None
     """Which images to serve. By default the net's phase decides."""
     batch_size: int = Field(default=64, gt=0, le=1_000_000)
@@ -49,6 +52,8 @@ class DataSettings(Settings):
     """Mirror each training image with probability one half."""
     crop_padding: int = Field(default=0, ge=0, le=1000)
     """Pad each training image with this many black pixels, and crop it back at random."""
+    crop_size: int = Field(default=0, ge=0)
+    """Cut a square of this side from each image: at random in training, else from the centre."""
     seed: Optional[int] = Field(default=None, ge=0, le=MAX_SEED)
     """Fixes the partition and batch order. By default the experiment's seed, or 0 without one."""
     format1: bool = False
@@ -97,16 +102,15 @@ class Source:
     def __init__(self, settings: DataSettings, training: bool) -> None:
         self.settings = settings
         place = settings.dataset, settings.root, settings.resize
-        self.dataset = datasets.load(*place, settings.format1, settings.table)
+        self.dataset = datasets.load(*place, settings.format1, settings.table, settings.caffe)
         self.training = training
         split = settings.split or ("train" if training else "test")
         self.images, self.labels = self.dataset.split(split)
         self._seed = settings.seed or 0
         self._is_natural = isinstance(settings.partition, Natural)
         self._owners = self.dataset.arrays.owners if split == "train" else ()
-        if (settings.flip or settings.crop_padding) and self.images.ndim != 4:
-            shape = self.images.shape[1:]
-            raise InputError(f"flip and crop_padding need images of shape (C, H, W), not {shape}")
+        self.shape = _served_shape(settings, self.images.shape[1:])
+        self.centre = centre_of(self.images.shape[1:], self.shape)
         if settings.holdout >= len(self.labels):
             raise InputError(f"holdout {settings.holdout} leaves none of {len(self.labels)} images")
 
@@ -178,19 +182,20 @@ class Source:
 
     def _epochs(self, held: np.ndarray, *keys: int) -> Iterator[Batch]:
         settings, random = self.settings, keyed_random(self._seed, "batches", *keys)
-        padding = settings.crop_padding * self.training
-        cropper = keyed_random(self._seed, "crops", *keys) if padding else None
+        sides = np.add(self.images.shape[2:], 2 * settings.crop_padding) - self.shape[1:] + 1
+        places = int(sides.prod()) if self.training else 1
+        cropper = keyed_random(self._seed, "crops", *keys) if places > 1 else None
         while True:
             order = random.permutation(held) if self.training else held
             flips = (random.random_sample(len(order)) < 0.5) & settings.flip & self.training
-            crops = cropper.randint((2 * padding + 1) ** 2, size=len(order)) if cropper else 0
+            crops = cropper.randint(places, size=len(order)) if cropper else 0
             moves = 2 * crops + flips.astype(np.int64)
             for start in range(0, len(order), settings.batch_size):
                 rows = slice(start, start + settings.batch_size)
                 yield Batch(order[rows], moves[rows])
 
     def pixels(self, indices: np.ndarray) -> np.ndarray:
-        return as_floats(self.images[indices])
+        return as_floats(self.images[self.centre][indices])
 
     def examples_of(self, indices: np.ndarray) -> Examples:
         return Examples(self.pixels(indices), self.labels[indices])
@@ -199,22 +204,41 @@ class Source:
         """A batch's images, cropped and mirrored."""
         own = batch.indices.clip(max=len(self.labels) - 1)
         images, labels = self.pixels(own), self.labels[own]
+        if self.settings.crop_size and self.training:
+            images = as_floats(_windows(self.images[own], batch.moves // 2, self.shape[1:]))
         if holding.extra:
             is_extra = batch.indices >= len(self.labels)
             extra = batch.indices[is_extra] - len(self.labels)
             images[is_extra] = holding.extra.images[extra]
             labels[is_extra] = holding.extra.labels[extra]
-        if self.settings.crop_padding and self.training:
-            images = _cropped(images, batch.moves // 2, self.settings.crop_padding)
+        if padding := self.settings.crop_padding * self.training:
+            padded = np.pad(images, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
+            images = _windows(padded, batch.moves // 2, self.shape[1:])
         flips = batch.moves % 2 == 1
         images[flips] = images[flips][..., ::-1]
         return Examples(images, labels)
 
 
-def _cropped(images: np.ndarray, crops: np.ndarray, padding: int) -> np.ndarray:
-    padded = np.pad(images, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
-    windows = sliding_window_view(padded, images.shape[2:], axis=(2, 3))
-    tops, lefts = np.divmod(crops, 2 * padding + 1)
+def _served_shape(settings: DataSettings, stored: tuple[int, ...]) -> tuple[int, ...]:
+    side = settings.crop_size
+    if (settings.flip or settings.crop_padding or side) and len(stored) != 3:
+        raise InputError(f"flips and crops need images of shape (C, H, W), not {stored}")
+    if side and settings.crop_padding:
+        raise InputError("give either crop_size or crop_padding")
+    if side and side > min(stored[1:]):
+        raise InputError(f"crop_size {side} is larger than the images, which are {stored}")
+    return (stored[0], side, side) if side else stored
+
+
+def centre_of(whole: Sequence[int], part: Sequence[int]) -> tuple[Any, ...]:
+    """An index that cuts the last axes from the one shape to the other."""
+    starts = [(size - kept) // 2 for size, kept in zip(whole, part)]
+    return (..., *(slice(start, start + kept) for start, kept in zip(starts, part)))
+
+
+def _windows(images: np.ndarray, crops: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    windows = sliding_window_view(images, tuple(size), axis=(2, 3))
+    tops, lefts = np.divmod(crops, windows.shape[3])
     return np.array(windows[np.arange(len(images)), :, tops, lefts])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, List, Optional
 
 import numpy as np
@@ -15,7 +16,7 @@ _PIECE_VALUES = 2**22
 
 class Normalize(Settings):
     mean: Optional[List[float]] = None
-    """One number, or one for each channel or feature. By default that of the training data."""
+    """One number, or one for each channel or each value. By default the training data's."""
     std: Optional[List[PositiveFloat]] = None
     """The standard deviation, in the same way."""
 
@@ -43,6 +44,9 @@ class Normalize(Settings):
         """The mean and the deviation, shaped for one input."""
         terms = []
         for name, values in (("mean", self.mean), ("std", self.std)):
+            if len(values or ()) == math.prod(shape):
+                terms.append(np.array(values, np.float32).reshape(shape))
+                continue
             if len(values or ()) not in (1, shape[0]):
                 raise InputError(
                     f"normalize: {name} needs one number, or {shape[0]} for inputs of shape "

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Mapping, Union
 
-from fedcaffe.config import feed, formats, presets
+from fedcaffe.config import caffe_data, feed, formats, presets
 from fedcaffe.config.dba import settings as reference
 from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.config.model import without_body
@@ -47,8 +48,12 @@ class ProjectFiles:
     notices: tuple[str, ...] = ()
 
     def net_in(self, phase: int) -> NetFile:
-        states = [self.solver.train_state] if phase == TRAIN else self.solver.test_state
-        return self.net.in_state(phase, states[0] if states else None)
+        return _in_phase(self.solver, self.net, phase)
+
+
+def _in_phase(solver: Message, net: NetFile, phase: int) -> NetFile:
+    states = [solver.train_state] if phase == TRAIN else solver.test_state
+    return net.in_state(phase, states[0] if states else None)
 
 
 def read_project(
@@ -92,6 +97,10 @@ def read_project(
     with modules_from(folders):
         experiment = validate(ExperimentSettings, values, where)
     name = run_name(solver, params, beside)
+    if caffe_data.has_its_own(net):
+        poisons = isinstance(layer_values, dict) and "poison" in layer_values
+        net, changes = caffe_data.with_our_layers(net, partial(_in_phase, solver_message), poisons)
+        notices += changes
     net = without_body(net) if experiment.model else net
     project = ProjectFiles(
         name, solver_message, solver_path, net, experiment, folders, tuple(notices)
@@ -213,6 +222,8 @@ def _override_layers(
             change.update(data_settings(data))
         if feed.is_ours(layer, feed.DATA) or feed.is_ours(layer, feed.POISON):
             written = feed.read_param_str(layer, net.where(index))
+            if "root" in change or "dataset" in change:
+                written.pop("caffe", None)
             merged = merge(_absolute_layer_paths(written, net.path.parent), change)
             if project.experiment.format1:
                 merged.setdefault("format1", True)

@@ -7,6 +7,9 @@ from pathlib import Path
 from fedcaffe.nets.schema import Message, copy_of, enum_name, is_repeated, pb
 from layers.settings import InputError
 
+TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
+"""Those that a V1 data layer had in its own section."""
+
 _IRREGULAR_TYPES = {
     "ABSVAL": "AbsVal",
     "ARGMAX": "ArgMax",
@@ -67,4 +70,8 @@ def _upgrade_layer(old: Message) -> Message:
             getattr(layer, field.name).extend(value)
         elif field.name != "type":
             getattr(layer, field.name).CopyFrom(value)
+    for section in (layer.data_param, layer.image_data_param):
+        for name in filter(section.HasField, TRANSFORM_FIELDS):
+            setattr(layer.transform_param, name, getattr(section, name))
+            section.ClearField(name)
     return layer

@@ -1,4 +1,4 @@
-"""Caffe's protobuf messages, in a private pool so that they never clash with `caffe_pb2`."""
+"""Caffe's protobuf messages, from the compact schema beside this file."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2
+
+from layers.messages import message_classes
 
 Message = Any
 TRAIN, TEST = 0, 1
@@ -47,18 +49,7 @@ def _describe_file() -> descriptor_pb2.FileDescriptorProto:
     return file
 
 
-def _message_classes() -> dict[str, Any]:
-    file = _describe_file()
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    factory: Any = message_factory
-    # Protobuf 4.22 added the first, and 6 removed the second.
-    make = getattr(factory, "GetMessageClass", None) or factory.MessageFactory(pool).GetPrototype
-    names = [message.name for message in file.message_type]
-    return {name: make(pool.FindMessageTypeByName(f"caffe.{name}")) for name in names}
-
-
-pb: Any = SimpleNamespace(**_message_classes())
+pb: Any = SimpleNamespace(**message_classes(_describe_file()))
 
 
 def enum_name(message: Message, field: str) -> str:

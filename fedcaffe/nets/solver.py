@@ -46,8 +46,13 @@ def solver_nets(solver: Message, path: Path) -> tuple[NetFile, list[NetFile]]:
     return load(getattr(solver, given[0])), [load(source) for source in tests]
 
 
+def folders_around(file: Path) -> list[Path]:
+    """Where a path that it names is looked for. Caffe's examples name theirs from Caffe's root."""
+    return [file.parent, Path(), *file.absolute().parent.parents]
+
+
 def _locate(name: str, solver: Path) -> Path:
-    for candidate in (solver.parent / name, Path(name)):
+    for candidate in (folder / name for folder in folders_around(solver)):
         if candidate.is_file():
             return candidate
     nearby = [file.name for file in solver.parent.glob("*.prototxt") if file.name != solver.name]

@@ -104,7 +104,7 @@ def _layer_settings(layer: Message, where: str) -> Any:
         if feed.is_ours(layer, kind):
             checked = validate(settings, feed.read_param_str(layer, where), where)
             # Where the data is does not matter; its checksum does.
-            return checked.model_dump(mode="json", exclude={"root"})
+            return checked.model_dump(mode="json", exclude={"root", "caffe"})
     return text_format.MessageToString(layer, as_one_line=True, as_utf8=True)
 
 

@@ -29,6 +29,7 @@ from layers.plugins import modules_from
 from layers.poison import Poisoner, PoisonSettings
 from layers.settings import InputError, S, suggest, validate
 
+_DATA_LAYERS = f"{feed.DATA}, and no Data, ImageData or HDF5Data layer"
 _CLASSIFYING = ("SoftmaxWithLoss", "Accuracy")
 
 
@@ -80,7 +81,7 @@ def _build_side(
     _check_our_layer_names(net, project.folders)
     data_index, poison_index = _only(net, feed.DATA), _only(net, feed.POISON)
     if data_index is None:
-        raise InputError(f"{net.path}: the {'TEST' if phase else 'TRAIN'} net has no {feed.DATA}")
+        raise InputError(f"{net.path}: the {'TEST' if phase else 'TRAIN'} net has no {_DATA_LAYERS}")
     data = _settings(net, data_index, DataSettings)
     poison = None if poison_index is None else _settings(net, poison_index, PoisonSettings)
     if not project.experiment.format1:
@@ -99,7 +100,7 @@ def _build_side(
             if feed.is_ours(layer, feed.DATA):
                 require((len(bottoms), len(layer.top)) == (0, 2), "takes no bottoms and two tops")
                 require(rows * source.images[0].size <= MAX_BLOB_VALUES, "batch_size is too large")
-                return Spec([(rows, *source.images.shape[1:]), (rows,)])
+                return Spec([(rows, *source.shape), (rows,)])
             if poison and feed.is_ours(layer, feed.POISON):
                 require((len(bottoms), len(layer.top)) == (2, 2), "takes two bottoms and two tops")
                 Poisoner(poison, phase == TRAIN).check(bottoms[0][1:])

@@ -18,6 +18,11 @@ from layers.plugins import calling
 from layers.settings import InputError, suggest
 from layers.triggers import WHOLE
 
+_NO_POISON = (
+    "attack.attackers: the net has no PoisonDataLayer; to a net with Caffe's own data layers, "
+    "layers.poison.target adds one"
+)
+
 
 @dataclass(frozen=True)
 class Attacker:
@@ -103,7 +108,7 @@ class Roster:
             distances = np.abs(self.sizes[self._eligible] - self.sizes.mean())
             ids = self._eligible[np.argsort(distances, kind="stable")[: attack.count]].tolist()
         poisons = bool(ids) and attack.sending.poisons
-        require(poison or not poisons, "attack.attackers: the net has no PoisonDataLayer")
+        require(poison or not poisons, _NO_POISON)
         parts = poison.trigger.part_count if poison else 1
         whole = attack.whole_trigger or not poisons or 1 in (len(ids), parts)
         require(

@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from layers.datasets import folders, format1_folders, functions, npz, tables
+from layers.datasets import caffe_sources, folders, format1_folders, functions, npz, tables
 from layers.datasets.arrays import Dataset, Found
 from layers.datasets.cache import cache_folder, decode_once, is_decoded, open_decoded
 from layers.datasets.download import fetch, repair
@@ -32,11 +32,16 @@ def load(
     resize: tuple[int, int] | None = None,
     format1: bool = False,
     table: Table | None = None,
+    caffe: caffe_sources.Splits | None = None,
 ) -> Dataset:
     """`format1` reads as run folders of that format did."""
     path = None if root is None else Path(os.path.expanduser(root))
     if path is not None and is_decoded(path):
         return open_decoded(path.absolute())
+    if caffe:
+        if path or table or name != "auto":
+            raise InputError("caffe: takes the place of dataset, root and table; give one of them")
+        return decode_once(caffe_sources.find(caffe), resize)
     if is_function(name):
         if table:
             raise InputError(f"table: is for files, and the dataset {name} is a function")

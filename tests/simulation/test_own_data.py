@@ -155,7 +155,7 @@ class OtherShapes(Case):
             ({"layers.poison.trigger": {"name": "features", "parts": [{"site": 1}]}}, "no column 'site'"),
             ({"layers.poison.trigger": {"name": "features", "parts": [{6: 1}]}}, "no index from 0 to 5"),
             ({"layers.poison.trigger": "pixels"}, "use the trigger named features"),
-            ({"layers.data.flip": True}, "flip and crop_padding need images"),
+            ({"layers.data.flip": True}, "flips and crops need images"),
             ({"layers.data.table": {"owner": None, "drop": ["site"]}}, "have no owners"),
         ]:
             with self.subTest(fragment), self.assertRaisesRegex(fedcaffe.InputError, fragment):

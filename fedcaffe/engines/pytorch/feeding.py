@@ -28,23 +28,27 @@ class DeviceData:
         flat, count, settings = indices.reshape(-1), len(self._labels), self.source.settings
         own = flat.clamp(max=count - 1) if extra else flat
         images, labels = self._images.index_select(0, own), self._labels[own]
+        if settings.crop_size and moves is not None:
+            images = _windows(images, moves.reshape(-1) // 2, self.source.shape[1:])
+        elif settings.crop_size:
+            images = images[self.source.centre]
         images = images / 255 if images.dtype == torch.uint8 else images
         if extra:
             is_extra, rows = flat >= count, (flat - count).clamp(min=0)
             images = torch.where(is_extra.view(-1, *[1] * (images.ndim - 1)), extra[0][rows], images)
             labels = torch.where(is_extra, extra[1][rows], labels)
         if moves is not None and settings.crop_padding:
-            images = _cropped(images, moves.reshape(-1) // 2, settings.crop_padding)
+            padded = F.pad(images, [settings.crop_padding] * 4)
+            images = _windows(padded, moves.reshape(-1) // 2, self.source.shape[1:])
         if moves is not None and settings.flip:
             images = torch.where(moves.reshape(-1, 1, 1, 1) % 2 == 1, images.flip(-1), images)
         return images.unflatten(0, indices.shape), labels.reshape(indices.shape)
 
 
-def _cropped(images: Tensor, crops: Tensor, padding: int) -> Tensor:
-    height, width = images.shape[2:]
-    windows = F.pad(images, [padding] * 4).unfold(2, height, 1).unfold(3, width, 1)
-    rows, side = torch.arange(len(images), device=images.device), 2 * padding + 1
-    return windows[rows, :, crops // side, crops % side]
+def _windows(images: Tensor, crops: Tensor, size: Sequence[int]) -> Tensor:
+    windows = images.unfold(2, size[0], 1).unfold(3, size[1], 1)
+    rows, across = torch.arange(len(images), device=images.device), windows.shape[3]
+    return windows[rows, :, crops // across, crops % across]
 
 
 def draw_on_host(

@@ -103,8 +103,10 @@ def whole(clean: Tensor, patch: Patch | None) -> Tensor:
 
 def _is_pointwise(node: Node, clean: Tensors) -> bool:
     attrs = node.attrs
+    if node.type == NORMALIZE:
+        return all(terms.shape[1:] == (1, 1) for terms in attrs.values())
     if node.type not in LAYER_TYPES or not LAYER_TYPES[node.type].pointwise:
-        return node.type == NORMALIZE
+        return False
     if node.type in ("Scale", "Bias"):
         return len(clean) == 1 and attrs["axis"] + attrs["axes"] <= 2
     return bool(attrs.get("axis", 1) == 1 and attrs.get("stored", True) and not attrs.get("ratio"))

@@ -130,6 +130,12 @@ class FederatedRound(AgreementCase):
         self.project(body=small_resnet(), side=16, channels=3)
         self.assert_round_agrees({"layers.data.flip": True, "attack.epochs": 2})
 
+    def test_random_crops_and_a_mean_for_each_pixel(self):
+        self.project(side=11)
+        self.edit("net.prototxt", "root: data.npz", "root: data.npz, crop_size: 8")
+        normalize = {"mean": np.linspace(0, 1, 64).tolist(), "std": 0.5}
+        self.assert_round_agrees({"normalize": normalize, "layers.data.flip": True})
+
     def test_a_small_resnet_whose_last_batches_hold_one_image(self):
         self.project(body=small_resnet(), side=12)
         data = {"partition": "equal", "participants": 48, "batch_size": 4}
