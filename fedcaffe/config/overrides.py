@@ -69,6 +69,8 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any], partial: bool = Fals
     merged = dict(base)
     for key, new in over.items():
         old: Any = merged.get(key)
+        if key == "model" and isinstance(new, str):  # Its arguments may have come first.
+            new = {"name": new}
         if key in _DEFAULT_NAMES and isinstance(new, dict):
             old = old[0] if isinstance(old, list) and len(old) == 1 else old
             old = {"name": old} if isinstance(old, str) else old

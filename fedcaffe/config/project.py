@@ -101,6 +101,9 @@ def read_project(
         poisons = isinstance(layer_values, dict) and "poison" in layer_values
         net, changes = caffe_data.with_our_layers(net, partial(_in_phase, solver_message), poisons)
         notices += changes
+    is_normalized = any(feed.is_ours(layer, feed.NORMALIZE) for layer in net.message.layer)
+    if is_normalized and overrides.get("normalize", True) is None:
+        raise InputError(f"{where}: the net has a {feed.NORMALIZE}; for none, give mean 0 and std 1")
     net = without_body(net) if experiment.model else net
     project = ProjectFiles(
         name, solver_message, solver_path, net, experiment, folders, tuple(notices)

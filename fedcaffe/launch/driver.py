@@ -83,6 +83,9 @@ def train(
 
 
 def with_shortcuts(settings: Mapping[str, Any] | None, **flags: Any) -> dict[str, Any]:
+    arguments = (settings or {}).get("model")
+    if isinstance(arguments, Mapping) and not isinstance(flags.get("model"), (Mapping, type(None))):
+        flags["model"] = {**arguments, "name": flags["model"]}
     return {**(settings or {}), **{key: v for key, v in flags.items() if v is not None}}
 
 

@@ -25,6 +25,7 @@ from fedcaffe.runs.resolved import SOLVER
 from fedcaffe.simulation import evaluation
 from fedcaffe.simulation.setup import prepare
 from fedcaffe.simulation.state import ADVERSARY
+from layers.datasets.arrays import Names
 from layers.plugins import modules_from
 
 log = logging.getLogger("fedcaffe")
@@ -68,6 +69,8 @@ def evaluate(
     project = _for_scoring(project, file, is_own_backdoor)
     with Engine(engine, parse_gpus(gpu), workers) as chosen:
         simulation = prepare(project, chosen)
+        trained = Names(**(run.info.get("names", {}) if run else {}))
+        simulation.test_source.dataset.arrays.names.require_like(trained, "the data to score on")
         chosen.open(simulation.workload)
         adversary: MethodState = {}
         if run is not None and project.experiment.attack.method != Attack().method:

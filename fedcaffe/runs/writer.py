@@ -112,6 +112,8 @@ class RunWriter:
             "attackers": [attacker.id for attacker in simulation.roster.attackers],
             "settings": settings,
         }
+        if any(names := simulation.source.dataset.arrays.names):
+            self._info["names"] = names._asdict()
         if architecture := simulation.workload.architecture:
             self._info["model"] = architecture.how_it_runs()
         # Until it is renamed, this marks the folder as a run that was cut short while being made.

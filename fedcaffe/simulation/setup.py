@@ -149,6 +149,7 @@ def prepare(project: ProjectFiles, engine: Engine) -> Simulation:
         if not np.isfinite(weights).all():
             raise InputError(f"{project.experiment.weights}: holds values that are not finite")
     test_source = Source(workload.test.data, training=False)
+    test_source.dataset.arrays.names.require_like(source.dataset.arrays.names, "the test data")
     extra = _read_extra_data(project.experiment.attack.extra_data, workload)
     _check_taps(project.experiment, workload)
     return Simulation(project, workload, roster, source, test_source, weights, unused, *extra)

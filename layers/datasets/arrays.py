@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -25,6 +26,17 @@ class Names(NamedTuple):
     columns: Sequence[str] = ()
     owners: Sequence[str] = ()
     classes: Sequence[str] = ()
+
+    def require_like(self, trained: Names, where: str) -> None:
+        """A net knows its features and classes by their places alone."""
+        for kind in ("columns", "classes"):
+            pairs = itertools.zip_longest(getattr(self, kind), getattr(trained, kind))
+            for place, (found, expected) in enumerate(pairs if getattr(self, kind) else ()):
+                if found != expected and getattr(trained, kind):
+                    raise InputError(
+                        f"{where}: its {kind} differ from the training data's: number {place} is "
+                        f"{found!r} there, and was {expected!r}"
+                    )
 
 
 class Arrays(NamedTuple):

@@ -18,6 +18,8 @@ from layers.datasets.arrays import (
     claimed_bytes,
 )
 from layers.datasets.cache import checksum_of, keep
+from layers.datasets.images import eight_bit
+from layers.draws import seeded
 from layers.plugins import load_callable, raised
 from layers.settings import InputError
 
@@ -49,7 +51,9 @@ def _arrays(name: str, arguments: Mapping[str, str], resize: Size) -> Arrays:
     place, splits = f"dataset {name}", []
     for split in ("train", "test"):
         try:
-            inputs, labels, *owners = _columns(load_callable(name)(split=split, **arguments), resize)
+            function = load_callable(name)
+            with seeded(0):  # Both calls then make the same random split.
+                inputs, labels, *owners = _columns(function(split=split, **arguments), resize)
         except InputError as error:
             raise InputError(f"{place}, split '{split}': {error}") from error
         except (Exception, SystemExit) as error:
@@ -102,6 +106,7 @@ def _fields(item: Any, resize: Size) -> list[np.ndarray]:
         raise InputError(f"it must give {_FORMS}, and an item is {item!r:.60}")
     values, *rest = item
     if isinstance(values, Image.Image):
+        values = eight_bit(values, "an image")
         values = values if values.mode == "L" else values.convert("RGB")
         values = values.resize(resize[::-1], Image.Resampling.BILINEAR) if resize else values
     return [np.asarray(field) for field in (values, *rest)]

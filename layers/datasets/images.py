@@ -47,14 +47,14 @@ def _opened(path: Path | str) -> Iterator[Image.Image]:
         raise InputError(f"{path}: not a readable image ({error})") from error
 
 
-def _eight_bit(stored: Image.Image) -> Image.Image:
+def _unchecked(stored: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(stored)
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return image
 
 
-def _checked(stored: Image.Image, path: Path | str) -> Image.Image:
+def eight_bit(stored: Image.Image, path: Path | str) -> Image.Image:
     # Pillow gives the 16 bits of a PNG or PGM the mode of 32.
     if stored.mode == "F" or (stored.mode == "I" and stored.format not in ("PNG", "PPM")):
         raise InputError(
@@ -65,7 +65,7 @@ def _checked(stored: Image.Image, path: Path | str) -> Image.Image:
         raise InputError(
             f"{path}: has 16 bits and no value over 255, so it is black; save it with 8"
         )
-    return _eight_bit(stored)
+    return _unchecked(stored)
 
 
 def _as_array(image: Image.Image, resize: Size) -> np.ndarray:
@@ -77,7 +77,7 @@ def _as_array(image: Image.Image, resize: Size) -> np.ndarray:
 def read_image(path: Path | str, resize: Size = None) -> np.ndarray:
     """An image file's colours as (3, H, W), upright."""
     with _opened(path) as stored:
-        image = _checked(stored, path)
+        image = eight_bit(stored, path)
         if image.mode.endswith("A") or "transparency" in image.info:
             *colours, opacity = np.ptp(np.asarray(image.convert("RGBA")), axis=(0, 1))
             if opacity and not any(colours):
@@ -88,10 +88,10 @@ def read_image(path: Path | str, resize: Size = None) -> np.ndarray:
 def read_with_opacity(path: Path | str, resize: Size) -> np.ndarray:
     """(4, H, W): the colours, then how opaque each pixel is."""
     with _opened(path) as stored:
-        return _as_array(_checked(stored, path).convert("RGBA"), resize)
+        return _as_array(eight_bit(stored, path).convert("RGBA"), resize)
 
 
 def read_unchecked(path: Path | str, resize: Size = None) -> np.ndarray:
     """`read_image` as format 1 had it."""
     with _opened(path) as stored:
-        return _as_array(_eight_bit(stored).convert("RGB"), resize)
+        return _as_array(_unchecked(stored).convert("RGB"), resize)

@@ -36,7 +36,7 @@ def read_tables(files: Sequence[Path], table: Table) -> Arrays:
 
 def _with_its_columns(file: Path, table: Table) -> pd.DataFrame:
     texts = [*filter(None, [table.owner]), *table.categorical]
-    frame = read_frame(file, table.label, texts)
+    frame = read_frame(file, table.label, [*texts, *table.drop])
     for name in [table.label, *texts, *table.drop]:
         if name not in frame:
             raise InputError(f"{file}: has no column '{name}'{suggest(name, frame)}")
@@ -61,8 +61,9 @@ def _texts(column: pd.Series) -> pd.Series:
 
 def _numbers(column: pd.Series) -> pd.Series:
     """NaN where a value is none. A date would become nanoseconds, so it is none."""
-    is_plain = column.dtype.kind in "biuf"
-    values = column if is_plain else column.astype(object).where(column.dtype.kind == "O")
+    if column.dtype.kind in "mM":
+        return pd.Series(np.nan, column.index)
+    values = column if column.dtype.kind in "biuf" else column.astype(object)
     return pd.to_numeric(values, errors="coerce").astype(np.float64)
 
 

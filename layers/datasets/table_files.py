@@ -7,6 +7,7 @@ import gzip
 import itertools
 import re
 import warnings
+import zlib
 from pathlib import Path
 from typing import Any, Collection
 
@@ -30,7 +31,7 @@ def read_frame(path: Path, label: str, text_columns: Collection[str] | None) -> 
         raise InputError(f"{path}: Parquet needs PyArrow (pip install pyarrow)") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8 text; save it as CSV in UTF-8") from error
-    except (OSError, EOFError, ValueError, csv.Error, pd.errors.ParserWarning) as error:
+    except (OSError, EOFError, ValueError, csv.Error, zlib.error, pd.errors.ParserWarning) as error:
         raise InputError(f"{path}: not a readable table ({str(error).strip()})") from error
     frame = frame.rename(columns=str).dropna(how="all")
     if frame.empty:
@@ -52,7 +53,7 @@ def _read_csv(path: Path, label: str, text_columns: Collection[str] | None) -> p
             stream.readline()
         with warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)  # Of cells that it would drop.
-            return pd.read_csv(
+            frame = pd.read_csv(
                 stream,
                 sep=separator,
                 decimal="," if has_commas else ".",
@@ -65,6 +66,22 @@ def _read_csv(path: Path, label: str, text_columns: Collection[str] | None) -> p
                 low_memory=False,
                 float_precision="round_trip",
             )
+    for name in (name for name in names if has_commas and name not in texts):
+        if frame[name].dtype.kind == "O":
+            frame[name] = _with_decimal_points(frame[name], path)
+    return frame
+
+
+def _with_decimal_points(column: pd.Series, path: Path) -> pd.Series:
+    """For a column that some cell has left as text. 1.234 there may mean a thousand times more."""
+    has_point = column.astype(str).str.fullmatch(r"\s*-?\d[\d.]*\.\d+(,\d+)?\s*", na=False)
+    if has_point.any():
+        row = has_point.idxmax()
+        raise InputError(
+            f"{path}: row {row + 1} has '{column[row]}' in column '{column.name}', and the file's "
+            "decimal sign is the comma; save it without thousands separators"
+        )
+    return column.replace(r"^(\s*-?\d+),(\d+\s*)$", r"\1.\2", regex=True)
 
 
 def _header(path: Path, lines: list[str], label: str) -> tuple[int, str, list[str]]:

@@ -104,4 +104,6 @@ class Tables(Case):
         }.items():
             with self.subTest(pattern):
                 self.assert_refuses(pattern, content)
+        damaged = gzip.compress(TEXT.encode())[:10] + bytes([255] * 30)
+        self.assert_refuses("not a readable table", damaged, "train.csv.gz")
         self.assert_refuses("test_share has no use", test_share=0.5)

@@ -10,6 +10,7 @@ from PIL import Image
 import fedcaffe
 from fedcaffe.engines.tasks import Request
 from fedcaffe.simulation.network import EngineNetwork
+from layers import datasets, handed
 from tests.support import Case, caffe, final_weights, tiny_arrays
 
 DENSE = 'layer { name: "fc" type: "InnerProduct" bottom: "data" top: "fc" inner_product_param { num_output: 4 weight_filler { type: "xavier" } } }\n'
@@ -81,6 +82,14 @@ class Functions(Case):
             self.train(data=lambda split: images[split], out="run", resume=True)
         self.assertTrue(first.finished)
 
+    def test_a_random_split_is_the_same_for_both_calls(self):
+        def halves(split):
+            rows = np.split(np.random.permutation(60), 2)[split == "test"]  # noqa: NPY002
+            return rows[:, None] * 1.0, rows % 4
+
+        arrays = datasets.load(handed.name_of(halves, {})).arrays
+        self.assertEqual(len(np.union1d(arrays.train_images, arrays.test_images)), 60)
+
     def test_bad_functions_are_refused_before_any_work(self):
         class Augmented(list):
             def __getitem__(self, row):
@@ -97,6 +106,7 @@ class Functions(Case):
             "whole numbers from 0, not <U3": lambda split: (images, ["cat"] * len(images)),
             "256 training images but 3 labels": lambda split: (images, labels[:3]),
             "item 1 is float64 of shape .2,.": lambda split: [(np.ones(n), 0) for n in range(1, 5)],
+            "no fixed white": lambda split: [(Image.new("F", (8, 8)), 0)] * 5,
             "item 0 differs each time": lambda split: Augmented(range(9)),
             "data must be a path, or a function": (images, labels),
         }.items():
@@ -144,6 +154,8 @@ class OtherShapes(Case):
         settings["layers.poison.trigger"] = {"name": "features", "parts": [{"a": 3}, {"b": -3}]}
         self.assert_same_run(self.train(settings), by_index)
         self.assertEqual(by_index.info["attackers"], [10, 2])
+        self.write("other.csv", Path("d.csv").read_text().replace("a,b", "b,a"))
+        self.assert_refused(["evaluate", by_index.path, "--data", "other.csv"], "number 0 is 'b'")
         simulation, _ = self.simulation(settings)
         held = simulation.source.pixels(simulation.source.shares[10])
         self.assertTrue(np.isin(held[:, 0], np.float32(inputs[10::11, 0])).all())
@@ -197,6 +209,7 @@ class Normalizing(Case):
         self.assert_close(run.settings["normalize.mean"], images.mean((0, 2, 3)), 1e-6)
         self.assert_close(run.settings["normalize.std"], images.std((0, 2, 3)), 1e-6)
         self.assert_same_run(self.train(solver="run/solver.prototxt"), run)
+        self.assert_refused(["evaluate", "run", "--set", "normalize=null"], "mean 0 and std 1")
         net = caffe.Net("run/deploy.prototxt", caffe.TEST)
         net.forward(**{net.inputs[0]: images[:1]})
         self.assert_close(net.blobs["data"].data[0].T, (images[0].T - images.mean((0, 2, 3))) / images.std((0, 2, 3)))

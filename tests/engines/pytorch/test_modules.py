@@ -17,6 +17,7 @@ from tests.support import Case, final_weights
 
 TRACED = "plain batch_norm frozen tied lazy Functional".split()
 AS_IT_IS = "counting_batch_norm group_norm layer_norm Buffers WithLogits InPlace".split()
+AS_IT_IS += ["Counting", "Reversing"]
 
 
 def named(name):
@@ -129,6 +130,11 @@ class Training(ModuleCase):
                 np.testing.assert_array_equal(state[name], values)
                 np.testing.assert_array_equal(net.state_dict()[name], values)
 
+    def test_tracing_moves_no_buffer(self):
+        self.project()
+        simulation, _ = self.simulation({"model": named("Counting")})
+        self.assertEqual(simulation.initial_weights()[-1], 3)
+
     def test_the_seed_decides_the_first_weights(self):
         self.project()
         first, again, other = (
@@ -189,8 +195,12 @@ class TheRestOfTheTool(ModuleCase):
             exported, final = torch.load(f"{name}.pt"), torch.load(run.path / "final.pt")
             torch.testing.assert_close(exported, final)
 
-    def test_arguments_come_from_the_command_line(self):
+    def test_arguments_come_from_the_command_line_and_from_python(self):
         self.project()
+        for settings in ({"model.width": 13}, {"model": {"width": 13}}):
+            run = self.train({**settings, "rounds": 1}, model=models.plain)
+            self.assert_scores_as_reported(run, models.plain(13))
+        self.assertTrue(fedcaffe.evaluate(run, model=models.plain, workers=1)["loss"])
         flags = "--set", f"model={named('plain')}", "--set", "model.width=13"
         self.assertIn("(13, 64)", self.succeed("check", "--solver", "solver.prototxt", *flags))
 
@@ -205,6 +215,7 @@ class BadInput(Case):
             named("gives_a_pair"): "it returns a tuple",
             named("in_double"): "call .float()",
             named("all_frozen"): "no parameter that is trained",
+            named("masked"): "1.weight has a gradient hook",
             named("no_module"): "it gave a str, not an nn.Module",
             named("pretrained"): "making it raised TypeError",
             named("plian"): "plain",

@@ -116,6 +116,43 @@ class InPlace(nn.Module):
         return self.last(F.relu(y, inplace=True) + y)
 
 
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.tensor(3.0))
+        self.body = plain()
+
+    def forward(self, x):
+        if self.training:
+            self.seen.mul_(0.5)
+        return self.body(x)
+
+
+class _Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Reversing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(64, 8), nn.Linear(8, 4)
+
+    def forward(self, x):
+        return self.last(_Reverse.apply(self.first(x.flatten(1))))
+
+
+def masked():
+    net = plain()
+    net[1].weight.register_hook(torch.zeros_like)
+    return net
+
+
 class Skipping(nn.Module):
     def __init__(self):
         super().__init__()

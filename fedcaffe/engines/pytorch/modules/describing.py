@@ -48,11 +48,17 @@ def _described(module: nn.Module, recipe: Recipe) -> Architecture:
         require(isinstance(tensor, Tensor), f"its state dict has '{name}', which is no tensor")
         is_other = tensor.is_floating_point() and tensor.dtype != torch.float32
         require(not is_other, f"{name} is {tensor.dtype}; call .float() on the module")
+    for name, parameter in module.named_parameters():
+        problem = f"{name} has a gradient hook, which would not be called; do that in forward"
+        require(not parameter._backward_hooks, problem)
     trials = {mode: survey.try_out(module, images, mode) for mode in (True, False)}
     tensors = survey.federated(module, trials[True].moved)
     layout = _layout(module, tensors, trials)
     try:
-        train, test = (traced(module, images, mode, trial) for mode, trial in trials.items())
+        train, test = (
+            traced(module, images, mode, trial, trial.moved & tensors.keys())
+            for mode, trial in trials.items()
+        )
         why_not_traced = None
     except Untraceable as reason:
         train, test = (_as_it_is(module, recipe, layout, *each) for each in trials.items())

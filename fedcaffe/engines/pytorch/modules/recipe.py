@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.spec import require
+from layers.draws import seeded
 
 SAMPLE_ROWS = 4
 
@@ -42,21 +43,6 @@ class Recipe(NamedTuple):
     def sample(self) -> Tensor:
         pixels = np.random.RandomState(0).random_sample((SAMPLE_ROWS, *self.image_shape))
         return torch.from_numpy(pixels.astype(np.float32))
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Each global generator, which is then left as it was."""
-    before = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        with torch.random.fork_rng(devices=[]):
-            random.seed(seed)
-            np.random.seed(seed)  # noqa: NPY002
-            torch.default_generator.manual_seed(seed)
-            yield
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])  # noqa: NPY002
 
 
 def call(module: nn.Module, tensors: Mapping[str, Tensor], images: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedcaffe.engines.pytorch.modules.recipe import call, owners, seeded
+from fedcaffe.engines.pytorch.modules.recipe import call, owners
+from layers.draws import seeded
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.spec import require
 
@@ -29,8 +30,8 @@ class Trial(NamedTuple):
     """In the order in which they begin."""
     moved: set[str]
     """The buffers that it changed."""
-    unreached: set[str]
-    """The trainable parameters that got no gradient."""
+    gradients: dict[str, Tensor]
+    """Empty unless it trained."""
 
     def activations(self) -> int:
         leaves = [step for step in self.steps if is_leaf(step.module)]
@@ -56,14 +57,18 @@ def try_out(module: nn.Module, images: Tensor, training: bool) -> Trial:
         fits = logits.ndim == 2 and len(logits) == len(images) and logits.is_floating_point()
         found = f"{logits.dtype} of shape {tuple(logits.shape)}"
         require(fits, f"it must give a row of logits for each of {len(images)} images, not {found}")
-        learned = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
-        unreached = set()
-        if training:
-            require(logits.requires_grad, "its logits depend on no parameter that is trained")
-            gradients = torch.autograd.grad(logits.sum(), [*learned.values()], allow_unused=True)
-            unreached = {name for name, gradient in zip(learned, gradients) if gradient is None}
+        require(logits.requires_grad or not training, "its logits depend on no parameter that is trained")
+        gradients = gradients_of(logits, tensors) if training else {}
     moved = {name for name, own in module.named_buffers() if not own.equal(tensors[name])}
-    return Trial(logits.detach(), steps, moved, unreached)
+    return Trial(logits.detach(), steps, moved, gradients)
+
+
+def gradients_of(logits: Tensor, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Of the cross-entropy, if every label were 0."""
+    learned = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+    loss = -logits.log_softmax(-1)[:, 0].sum()
+    found = torch.autograd.grad(loss, [*learned.values()], materialize_grads=True)
+    return dict(zip(learned, found))
 
 
 def _watch(name: str, part: nn.Module, rows: int, steps: list[Step], hooks: ExitStack) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import random
 from typing import Any
@@ -14,8 +15,9 @@ from torch import Tensor, fx, nn
 from fedcaffe.engines.pytorch import ops
 from fedcaffe.engines.pytorch.modules import equivalents
 from fedcaffe.engines.pytorch.modules.equivalents import FLATTEN, SAME, Layer, Untraceable
-from fedcaffe.engines.pytorch.modules.recipe import owners, seeded
-from fedcaffe.engines.pytorch.modules.survey import Trial, copied_tensors
+from fedcaffe.engines.pytorch.modules.recipe import owners
+from layers.draws import seeded
+from fedcaffe.engines.pytorch.modules.survey import Trial, copied_tensors, gradients_of
 from fedcaffe.nets.architecture import IMAGES, Body, value_named
 from fedcaffe.nets.graph import Node
 
@@ -23,15 +25,17 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 _LOG_SOFTMAX = (F.log_softmax, torch.log_softmax, "log_softmax", nn.LogSoftmax)
 
 
-def traced(module: nn.Module, images: Tensor, training: bool, trial: Trial) -> Body:
-    """`trial` is the module's own pass over the images, in the same mode."""
+def traced(module: nn.Module, images: Tensor, training: bool, trial: Trial, moving: set[str]) -> Body:
+    """`trial` is the module's own pass over the images in this mode, where `moving` changed."""
     module.train(training)
     if any(getattr(part, hooks) for part in module.modules() for hooks in _HOOKS):
         raise Untraceable("it has hooks")
     try:
-        graph = _fx_graph(module)
-        with seeded(0), torch.no_grad():
-            body, logits = _Translation(module, images).of(graph)
+        graph = _fx_graph(copy.deepcopy(module))  # Code on buffers really runs in a trace.
+        with seeded(0), torch.set_grad_enabled(training):
+            params = copied_tensors(module)
+            body, logits = _Translation(module, params, images).of(graph)
+            gradients = gradients_of(logits, params) if training else {}
     except Untraceable:
         raise
     except Exception as error:  # Proxies reach the user's code, where anything can go wrong.
@@ -39,9 +43,18 @@ def traced(module: nn.Module, images: Tensor, training: bool, trial: Trial) -> B
     found, expected = logits.log_softmax(-1), trial.logits.log_softmax(-1)
     if found.shape != expected.shape or not found.allclose(expected, 1e-4, 1e-6):
         raise Untraceable("its trace gives other logits, as after a change in place")
-    if trial.unreached & {key for node in body.nodes for key in node.params}:
-        raise Untraceable("it stops gradients on the way")
+    for name in moving - {key for node in body.nodes for key in node.params}:
+        raise Untraceable(f"it changes its buffer {name}")
+    if not _are_alike(gradients, trial.gradients):
+        raise Untraceable("it stops or changes gradients on the way")
     return body
+
+
+def _are_alike(found: dict[str, Tensor], expected: dict[str, Tensor]) -> bool:
+    """Loosely, since rounding can tip a ReLU, and some gradients are rounding alone."""
+    noise = 1e-4 * max((float(values.norm()) for values in expected.values()), default=0)
+    gaps = ((found[name] - values).norm() - values.norm() / 20 for name, values in expected.items())
+    return all(gap <= noise for gap in gaps)
 
 
 def _fx_graph(module: nn.Module) -> fx.Graph:
@@ -60,9 +73,8 @@ def _fx_graph(module: nn.Module) -> fx.Graph:
 class _Translation:
     """Each node is run as it is added, which gives the shapes."""
 
-    def __init__(self, module: nn.Module, images: Tensor) -> None:
-        self._module, self._owners = module, owners(module)
-        self._params = copied_tensors(module)
+    def __init__(self, module: nn.Module, params: dict[str, Tensor], images: Tensor) -> None:
+        self._module, self._owners, self._params = module, owners(module), params
         self._tensors = {IMAGES: images}
         self._makers: dict[str, Node] = {}
         self._values: dict[fx.Node, str] = {}
