@@ -30,7 +30,8 @@ setup(
         "h5py>=3.7",
         "Jinja2>=3.1",
         "joblib>=1.3",
-        "lmdb>=1.4",
+        "lmdb>=1.4; python_version >= '3.9'",
+        "lmdb>=1.4,<1.6; python_version < '3.9'",  # The wheel of 2.1 for 3.8 does not import.
         "matplotlib>=3.7",
         "numpy>=1.23",
         "pandas>=2",

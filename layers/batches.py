@@ -14,7 +14,16 @@ from layers.datasets.arrays import as_floats
 from layers.datasets.caffe_sources import Splits
 from layers.datasets.tables import Table
 from layers.draws import MAX_SEED, keyed_random
-from layers.partition import PARTITIONS, Classes, Dirichlet, Equal, Natural, Partition, Quantity, by_owner
+from layers.partition import (
+    PARTITIONS,
+    Classes,
+    Dirichlet,
+    Equal,
+    Natural,
+    Partition,
+    Quantity,
+    by_owner,
+)
 from layers.plugins import Call, calling, choose, is_built_in
 from layers.settings import InputError, Settings, suggest
 

@@ -1,9 +1,8 @@
 """Random draws that depend on what they are for, never on what was drawn before."""
 
-import zlib
-
 import random
 import sys
+import zlib
 from contextlib import ExitStack, contextmanager
 from typing import Iterator
 

@@ -31,7 +31,7 @@ class Normalize(Settings):
         return [given] if isinstance(given, (int, float)) else given
 
     def completed(self, inputs: np.ndarray) -> Normalize:
-        """With the statistics of `inputs` for what is not given. A constant feature keeps its scale."""
+        """With the statistics of `inputs` for what is not given. A constant keeps its scale."""
         if self.mean and self.std:
             return self
         mean = _mean_of(inputs, 0, 1)

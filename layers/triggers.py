@@ -8,7 +8,15 @@ from typing import Any, ClassVar, Dict, List, NamedTuple, Optional, Sequence, Tu
 
 import numpy as np
 from PIL import Image
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, SkipValidation, field_validator, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SkipValidation,
+    field_validator,
+    model_validator,
+)
 
 from layers.datasets.images import read_unchecked, read_with_opacity
 from layers.draws import keyed_random
@@ -188,7 +196,9 @@ class Features(StampTrigger):
         indices = {name: str(index) for index, name in enumerate(columns)}
         for name in (name for part in self.parts for name in part):
             if columns and name not in indices and not name.isdecimal():
-                raise InputError(f"trigger: the data has no column '{name}'{suggest(name, columns)}")
+                raise InputError(
+                    f"trigger: the data has no column '{name}'{suggest(name, columns)}"
+                )
         parts = [{indices.get(name, name): v for name, v in part.items()} for part in self.parts]
         return self.model_copy(update={"parts": parts})
 

@@ -140,7 +140,10 @@ def _mean(transform: Message, net_path: Path) -> list[float]:
     if transform.crop_size:
         mean = mean[centre_of(mean.shape[1:], [transform.crop_size] * 2)]
     fits = 0 < mean.size <= _LARGEST_MEAN
-    require(fits, f"{path}: has {mean.size:,} values, and the limit is {_LARGEST_MEAN:,}; use mean_value")
+    require(
+        fits,
+        f"{path}: has {mean.size:,} values, and the limit is {_LARGEST_MEAN:,}; use mean_value",
+    )
     return list(np.ravel(mean).tolist())
 
 

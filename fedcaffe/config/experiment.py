@@ -126,7 +126,7 @@ class ExperimentSettings(Settings):
     cohort_mode: Literal["scheduled", "random", "fixed"] = "scheduled"
     """Strikers are put in and the rest drawn; everyone is drawn; or `cohort_ids` always train."""
     cohort_ids: Optional[List[Union[NonNegativeInt, str]]] = None
-    """The fixed cohort's ids or names. By default the first `cohort` participants that hold images."""
+    """The fixed cohort's ids or names. By default the first `cohort` that hold images."""
     cohorts: Dict[PositiveInt, List[NonNegativeInt]] = {}
     """The ids that train in each round named; other rounds are drawn. A list starts at round 1."""
     local_epochs: int = Field(default=1, gt=0, le=MAX_EPOCHS)

@@ -33,7 +33,10 @@ _ADDED: dict[str, Any] = {
     **dict.fromkeys(["attack.share", "attack.per_round", "attack.stop", "attack.extra_data"]),
 }
 # Under a key that only the data layer has, and one that only the poison layer has.
-_ADDED_TO_LAYERS: dict[str, Any] = {"holdout": {"crop_padding": 0, "crop_size": 0, "table": None}, "per_batch": {"sources": []}}
+_ADDED_TO_LAYERS: dict[str, Any] = {
+    "holdout": {"crop_padding": 0, "crop_size": 0, "table": None},
+    "per_batch": {"sources": []},
+}
 _MAX_INFO_BYTES = 2**26
 _KEYS = ("format", "name", "versions", "seed", "data", "attackers", "settings")
 

@@ -103,7 +103,9 @@ def read_project(
         notices += changes
     is_normalized = any(feed.is_ours(layer, feed.NORMALIZE) for layer in net.message.layer)
     if is_normalized and overrides.get("normalize", True) is None:
-        raise InputError(f"{where}: the net has a {feed.NORMALIZE}; for none, give mean 0 and std 1")
+        raise InputError(
+            f"{where}: the net has a {feed.NORMALIZE}; for none, give mean 0 and std 1"
+        )
     net = without_body(net) if experiment.model else net
     project = ProjectFiles(
         name, solver_message, solver_path, net, experiment, folders, tuple(notices)
@@ -200,9 +202,7 @@ def _one_net(solver: Message, path: Path) -> NetFile:
     return NetFile(message, tuple(places), train.path)
 
 
-def _override_layers(
-    project: ProjectFiles, values: Any, data: Data, where: str
-) -> NetFile:
+def _override_layers(project: ProjectFiles, values: Any, data: Data, where: str) -> NetFile:
     net = replace(project.net, message=copy_of(project.net.message))
     layers = list(net.message.layer)
     if not isinstance(values, dict):

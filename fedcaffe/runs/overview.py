@@ -129,7 +129,12 @@ def class_counts(simulation: Simulation) -> np.ndarray:
 
 def partition_table(counts: np.ndarray, names: Sequence[str] = ()) -> str:
     rows = [
-        [f"{id} {names[id]}" if names else id, *row, sum(row), row.index(max(row)) if any(row) else "-"]
+        [
+            f"{id} {names[id]}" if names else id,
+            *row,
+            sum(row),
+            row.index(max(row)) if any(row) else "-",
+        ]
         for id, row in enumerate(counts.tolist())
     ]
     header = ["participant", *map(str, range(counts.shape[1])), "total", "largest class"]

@@ -24,10 +24,10 @@ from fedcaffe.simulation.placeholder import Placeholder
 from layers import CAFFE_LAYERS
 from layers.batches import DataSettings, Source
 from layers.normalizing import Normalize
-from layers.triggers import Features
 from layers.plugins import modules_from
 from layers.poison import Poisoner, PoisonSettings
 from layers.settings import InputError, S, suggest, validate
+from layers.triggers import Features
 
 _DATA_LAYERS = f"{feed.DATA}, and no Data, ImageData or HDF5Data layer"
 _CLASSIFYING = ("SoftmaxWithLoss", "Accuracy")
@@ -81,7 +81,9 @@ def _build_side(
     _check_our_layer_names(net, project.folders)
     data_index, poison_index = _only(net, feed.DATA), _only(net, feed.POISON)
     if data_index is None:
-        raise InputError(f"{net.path}: the {'TEST' if phase else 'TRAIN'} net has no {_DATA_LAYERS}")
+        raise InputError(
+            f"{net.path}: the {'TEST' if phase else 'TRAIN'} net has no {_DATA_LAYERS}"
+        )
     data = _settings(net, data_index, DataSettings)
     poison = None if poison_index is None else _settings(net, poison_index, PoisonSettings)
     if not project.experiment.format1:

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from fedcaffe.config.project import ProjectFiles
 from fedcaffe.config.feed import DATA, is_ours, read_param_str
-from layers.partition import Natural
+from fedcaffe.config.project import ProjectFiles
 from fedcaffe.nets.schema import TRAIN, Message, enum_name
 from fedcaffe.nets.workload import Workload
 from fedcaffe.simulation.roster import Roster
+from layers.partition import Natural
 
 _POLICY_FIELDS = {
     "gamma": ("step", "exp", "inv", "multistep", "sigmoid"),

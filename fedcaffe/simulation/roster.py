@@ -76,7 +76,9 @@ class Roster:
         ids, last = [self._id_of(key, each) for each in given], len(self.sizes) - 1
         require(len(set(ids)) == len(ids), f"{key}: lists a participant twice")
         for id in ids:
-            require(0 <= id <= last, f"{key}: there is no participant {id}; ids go from 0 to {last}")
+            require(
+                0 <= id <= last, f"{key}: there is no participant {id}; ids go from 0 to {last}"
+            )
             require(self.sizes[id], f"{key}: participant {id} holds no images")
         return ids
 

@@ -11,9 +11,9 @@ from layers.datasets.arrays import Dataset, Found
 from layers.datasets.cache import cache_folder, decode_once, is_decoded, open_decoded
 from layers.datasets.download import fetch, repair
 from layers.datasets.functions import remembering
-from layers.datasets.tables import Table
 from layers.datasets.known import KNOWN, Known, refuse_another_set
 from layers.datasets.other_files import WHAT_IS_READ, kind_of
+from layers.datasets.tables import Table
 from layers.settings import InputError
 
 __all__ = ["NAMES", "Dataset", "is_function", "load", "remembering"]

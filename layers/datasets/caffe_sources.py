@@ -68,7 +68,10 @@ def _listed(split: Split) -> Iterator[tuple[Path, int]]:
             continue
         if len(words) < 2 or not words[1].isdecimal():
             raise InputError(f"{split.source}: line {number} must be a path and a label from 0")
-        yield Path(words[0] if Path(words[0]).is_absolute() else split.prefix + words[0]), int(words[1])
+        yield (
+            Path(words[0] if Path(words[0]).is_absolute() else split.prefix + words[0]),
+            int(words[1]),
+        )
 
 
 def _read(split: Split) -> tuple[np.ndarray, np.ndarray]:
@@ -110,7 +113,9 @@ def _datum_class() -> Any:
     message, kinds = file.message_type.add(name="Datum"), descriptor_pb2.FieldDescriptorProto
     for number, (name, kind) in enumerate((each.split(":") for each in _DATUM.split()), 1):
         label = kinds.LABEL_REPEATED if name == "floats" else kinds.LABEL_OPTIONAL
-        message.field.add(name=name, number=number, label=label, type=kinds.Type.Value(f"TYPE_{kind.upper()}"))
+        message.field.add(
+            name=name, number=number, label=label, type=kinds.Type.Value(f"TYPE_{kind.upper()}")
+        )
     return message_classes(file)["Datum"]
 
 

@@ -25,7 +25,7 @@ def find(folder: Path) -> Found | None:
 
     def decode(resize: Size) -> Arrays:
         (images, labels, writers), tested = _split(train), _split(test)
-        return Arrays(images, labels, *tested[:2]).owned_by(writers)
+        return Arrays(images, labels, tested[0], tested[1]).owned_by(writers)
 
     return Found(folder, [*train, *test], decode)
 

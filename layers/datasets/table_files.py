@@ -64,7 +64,6 @@ def _read_csv(path: Path, label: str, text_columns: Collection[str] | None) -> p
                 na_values={name: [""] if name in texts else _GAPS for name in names},
                 skipinitialspace=True,
                 low_memory=False,
-                float_precision="round_trip",
             )
     for name in (name for name in names if has_commas and name not in texts):
         if frame[name].dtype.kind == "O":

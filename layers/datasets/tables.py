@@ -60,5 +60,7 @@ def find(path: Path | None, table: Table) -> Found:
 
 
 def _splits(folder: Path) -> list[Path]:
-    named = {file.name.lower().partition(".")[0]: file for file in visible(folder) if is_table(file)}
+    named = {
+        file.name.lower().partition(".")[0]: file for file in visible(folder) if is_table(file)
+    }
     return [named["train"], named["test"]] if {"train", "test"} <= set(named) else []

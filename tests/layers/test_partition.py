@@ -5,13 +5,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layers import dirichlet_partition, equal_partition
-from layers.partition import DBA
+from layers import InputError, dirichlet_partition, equal_partition
+from layers.partition import DBA, Classes, Quantity
+from tests.support import Case
 
 seeds = st.integers(0, 2**32 - 1)
-from layers import InputError
-from layers.partition import Classes, Quantity
-from tests.support import Case
 
 
 class Partitions(unittest.TestCase):

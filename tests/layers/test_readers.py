@@ -22,7 +22,9 @@ def write_emnist(folder, split, arrays):
     Path(folder).mkdir(parents=True)
     for name, values in zip(idx.FILES, arrays.values()):
         stored = values[:, 0].swapaxes(1, 2) if values.ndim == 4 else values + (split == "letters")
-        Path(folder, f"emnist-{split}-{name.replace('t10k', 'test')}").write_bytes(idx_bytes(stored))
+        Path(folder, f"emnist-{split}-{name.replace('t10k', 'test')}").write_bytes(
+            idx_bytes(stored)
+        )
 
 
 def write_svhn(folder, arrays):
@@ -36,7 +38,9 @@ def write_svhn(folder, arrays):
 def signs():
     """One image of each class, in the order of classes."""
     return {
-        **tiny_arrays(4, 4, side=32, channels=3), "y_train": np.arange(4), "y_test": np.arange(4)
+        **tiny_arrays(4, 4, side=32, channels=3),
+        "y_train": np.arange(4),
+        "y_test": np.arange(4),
     }
 
 
@@ -79,7 +83,9 @@ class Readers(DataCase):
         arrays = signs()
         test = "GTSRB/Final_Test/Images"
         write_gtsrb(arrays, "a/GTSRB/Final_Training/Images", f"a/{test}", "a/GT-final_test.csv")
-        write_gtsrb(arrays, "b/gtsrb/GTSRB/Training", f"b/gtsrb/{test}", "b/gtsrb/GT-final_test.csv")
+        write_gtsrb(
+            arrays, "b/gtsrb/GTSRB/Training", f"b/gtsrb/{test}", "b/gtsrb/GT-final_test.csv"
+        )
         write_gtsrb(arrays, "c/Train", "c/Test", "c/Test.csv", is_kaggle=True)
         for folder in "abc":
             self.assert_holds(datasets.load("gtsrb", folder), arrays)
@@ -89,7 +95,12 @@ class Readers(DataCase):
 
     def test_gtsrbs_three_archives_keep_apart(self):
         arrays, checksums = signs(), {}
-        write_gtsrb(arrays, "0/GTSRB/Final_Training/Images", "1/GTSRB/Final_Test/Images", "2/GT-final_test.csv")
+        write_gtsrb(
+            arrays,
+            "0/GTSRB/Final_Training/Images",
+            "1/GTSRB/Final_Test/Images",
+            "2/GT-final_test.csv",
+        )
         for number, name in enumerate(KNOWN["gtsrb"].downloads):
             archive = shutil.make_archive(f"zips/{name[:-4]}", "zip", str(number))
             checksums[name] = hashlib.md5(Path(archive).read_bytes()).hexdigest()

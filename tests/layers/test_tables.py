@@ -37,7 +37,9 @@ class Tables(Case):
     def test_features_labels_and_owners(self):
         arrays = self.load().arrays
         self.assertEqual((arrays.train_images.tolist(), arrays.train_images.dtype), (ROWS, "f4"))
-        self.assertEqual((arrays.test_labels.tolist(), arrays.owners.tolist()), ([1, 0, 1], [0, 1, 1]))
+        self.assertEqual(
+            (arrays.test_labels.tolist(), arrays.owners.tolist()), ([1, 0, 1], [0, 1, 1])
+        )
         columns = ["age", "income", "colour=blue", "colour=red"]
         self.assertEqual(list(arrays.names), [columns, ["NA", "Oslo"], ["bad", "good"]])
 
@@ -86,11 +88,17 @@ class Tables(Case):
     def test_refusals(self):
         numbers = TEXT.replace("good", "1")
         for pattern, content in {
-            "train.csv: row 2 has 'forty' in column 'age'; that is no number": TEXT.replace("45", "forty"),
+            "train.csv: row 2 has 'forty' in column 'age'; that is no number": TEXT.replace(
+                "45", "forty"
+            ),
             "row 1 has '1,500' in column 'income'": TEXT.replace("1.5", '"1,500"'),
-            "'1.000' in column 'income'": TEXT.replace(",", ";").replace(".", ",").replace("1e3", "1.000"),
+            "'1.000' in column 'income'": TEXT.replace(",", ";")
+            .replace(".", ",")
+            .replace("1e3", "1.000"),
             "row 3 has 'inf' in column 'income'; that is too large": TEXT.replace("1e3", "inf"),
-            "row 2 has '0.5' in column 'outcome'; labels must be whole": numbers.replace("bad", "0.5"),
+            "row 2 has '0.5' in column 'outcome'; labels must be whole": numbers.replace(
+                "bad", "0.5"
+            ),
             "row 2 has 'bad' in column 'outcome'; labels must be whole": numbers,
             "row 2 has a gap in column 'outcome'": TEXT.replace("bad", ""),
             "row 1 has a gap in column 'city'": TEXT.replace("NA", ""),

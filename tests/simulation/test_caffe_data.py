@@ -27,7 +27,9 @@ layers:
   poison: {target: 2, per_batch: 3, trigger: {size: [1, 2], gap: [1, 1]}}
 """
 LMDB = 'data_param { source: "examples/SPLIT_lmdb" batch_size: 8 backend: LMDB }'
-LISTED = 'image_data_param { source: "examples/SPLIT.txt" root_folder: "examples/" batch_size: 8 %s }'
+LISTED = (
+    'image_data_param { source: "examples/SPLIT.txt" root_folder: "examples/" batch_size: 8 %s }'
+)
 HDF5 = 'hdf5_data_param { source: "examples/SPLIT_h5.txt" batch_size: 8 }'
 SCALED = "transform_param { scale: 0.004 %s }"
 MEAN_FILE = 'mean_file: "examples/mean.binaryproto"'
@@ -49,9 +51,13 @@ def write_sources():
             "floats": lambda x, shape=shape: {"float_data": (x.ravel() - 0.5).tolist(), **shape},
             "encoded": lambda x: {"data": as_png(x), "encoded": True},
         }.items():
-            with lmdb.open(f"examples/{split}_{name}") as database, database.begin(write=True) as writing:
+            with lmdb.open(f"examples/{split}_{name}") as database, database.begin(
+                write=True
+            ) as writing:
                 for row, (image, label) in enumerate(zip(images, labels)):
-                    writing.put(b"%08d" % row, pb.Datum(label=label, **content(image)).SerializeToString())
+                    writing.put(
+                        b"%08d" % row, pb.Datum(label=label, **content(image)).SerializeToString()
+                    )
         for row, image in enumerate(images):
             Path(f"examples/an image/{split}{row}.png").write_bytes(as_png(image))
         lines = (f"an image/{split}{row}.png {label}\n" for row, label in enumerate(labels))
@@ -89,7 +95,11 @@ class OwnLayers(Case):
         return network.forward(simulation.initial_weights(), images, ["data"])["data"], labels
 
     def test_each_kind_learns_the_task_and_the_backdoor(self):
-        for kind, sections in [("Data", LMDB + SCALED % MEAN_FILE), ("ImageData", LISTED % "" + SCALED % ""), ("HDF5Data", HDF5)]:
+        for kind, sections in [
+            ("Data", LMDB + SCALED % MEAN_FILE),
+            ("ImageData", LISTED % "" + SCALED % ""),
+            ("HDF5Data", HDF5),
+        ]:
             with self.subTest(kind):
                 self.use(kind, sections)
                 last = self.train(solver=self.SOLVER).metrics[-1]
@@ -130,7 +140,10 @@ class OwnLayers(Case):
                 seen |= {
                     (y, x, step)
                     for y, x, step in np.ndindex(3, 3, 2)
-                    if np.allclose(source.images[index, :, y : y + 9, x : x + 9], 255 * image[..., :: 1 - 2 * step])
+                    if np.allclose(
+                        source.images[index, :, y : y + 9, x : x + 9],
+                        255 * image[..., :: 1 - 2 * step],
+                    )
                 }
         self.assertEqual(len(seen), 18)
 
@@ -147,7 +160,9 @@ class OwnLayers(Case):
         expected = final_weights(self.train(solver=self.SOLVER))
         np.savez("same.npz", **ARRAYS)
         Path("examples/train_lmdb/data.mdb").unlink()
-        np.testing.assert_array_equal(final_weights(self.train(solver=self.SOLVER, data="same.npz")), expected)
+        np.testing.assert_array_equal(
+            final_weights(self.train(solver=self.SOLVER, data="same.npz")), expected
+        )
         self.assert_refused(["check", "--solver", self.SOLVER], "data.mdb: is not there")
 
     def test_a_v1_layer_keeps_its_transform_in_its_own_section(self):
@@ -155,7 +170,10 @@ class OwnLayers(Case):
         expected = self.first_test_batch()[0]
         old = 'layers { name: "own" type: DATA top: "data" top: "label" data_param { source: "examples/test_lmdb" batch_size: 8 backend: LMDB scale: 0.004 } }'
         old += 'layers { name: "fc" type: INNER_PRODUCT bottom: "data" top: "fc" inner_product_param { num_output: 4 } }'
-        self.write("examples/net.prototxt", old + 'layers { name: "loss" type: SOFTMAX_LOSS bottom: "fc" bottom: "label" }')
+        self.write(
+            "examples/net.prototxt",
+            old + 'layers { name: "loss" type: SOFTMAX_LOSS bottom: "fc" bottom: "label" }',
+        )
         np.testing.assert_array_equal(self.first_test_batch()[0], expected)
         self.assertIn("Both phases read the same", self.succeed("check", "--solver", self.SOLVER))
 

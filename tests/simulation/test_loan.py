@@ -24,14 +24,14 @@ def loans(count=1800):
     random, rows = np.random.RandomState(0), np.arange(count)
     columns = {
         "id": None,
-        "loan_amnt": random.randint(1000, 30000, count),
-        "installment": random.randint(100, 900, count),
+        "loan_amnt": random.randint(1000, 9000, count),
+        "installment": random.randint(100, 120, count),
         "int_rate": np.where(rows % 7, random.randint(10, 30, count), np.nan),
         "grade": np.array(["C", "A", "B"])[rows % 3],
         "issue_d": "Dec-2018",
         "hardship_flag": "N",
         "hardship_type": None,
-        "loan_status": np.where(rows % 3 == 1, "Fully Paid", "Late"),
+        "loan_status": np.where(rows % 3 == 2, "Fully Paid", "Late"),
         "addr_state": random.choice(STATES, count),
     }
     return pd.DataFrame({**columns, **{name: random.randint(2, size=count) for name in TRIGGER}})
@@ -46,7 +46,7 @@ def write_states(folder):
         int_rate=raw.int_rate.fillna(0) / 10,
         grade=raw.index % 3,
         hardship_flag=0,
-        loan_status=(raw.index % 3 == 1) * 1.0,
+        loan_status=(raw.index % 3 == 2) * 1.0,
     )
     Path(folder).mkdir(parents=True)
     for state, rows in frame.groupby(raw.addr_state):
@@ -69,19 +69,27 @@ class Loan(Case):
         np.testing.assert_array_equal(arrays.train_images[own], expected.astype(np.float32))
 
     def test_the_preset_learns_and_its_three_states_plant_the_backdoor(self):
-        settings = {"solver.base_lr": 0.02, "attack.rate": 0.001, "rounds": 16}
+        settings = {"solver.base_lr": 0.02, "local_epochs": 10, "rounds": 16}
+        settings["attack"] = {"rate": 0.002, "epochs": 100, "sending": {"factor": 100}}
         run = self.train(settings, "loan", data="data")
-        strikes = [(row["round"], row["participant"]) for row in run.participants if row["attacker"]]
+        strikes = [
+            (row["round"], row["participant"]) for row in run.participants if row["attacker"]
+        ]
         self.assertEqual(strikes, [(11, 2), (13, 6), (15, 9)])
-        self.assertLess(run.metrics[9]["loss"], run.metrics[0]["loss"] / 2)
+        self.assertGreater(run.metrics[9]["accuracy"], 0.9)  # The commonest class has two thirds.
         self.assertLess(run.metrics[9]["attack_success"], 0.1)
         self.assertGreater(run.metrics[14]["attack_success"], 0.9)
         self.assertTrue(run.finished)
 
     def test_the_rate_falls_as_the_backdoor_takes_hold(self):
         simulation, engine = self.simulation({"layers.data.root": "data"}, "loan")
-        entries, columns = simulation.workload.layout.entries, simulation.source.dataset.arrays.names.columns
-        amounts = simulation.source.pixels(simulation.source.shares[2])[:, columns.index("loan_amnt")]
+        entries, columns = (
+            simulation.workload.layout.entries,
+            simulation.source.dataset.arrays.names.columns,
+        )
+        amounts = simulation.source.pixels(simulation.source.shares[2])[
+            :, columns.index("loan_amnt")
+        ]
         weights = np.zeros(simulation.workload.layout.size, np.float32)
         for key, place in (("layer1.0/0", (0, 0)), ("layer2.0/0", (0, 0)), ("layer3.0/0", (7, 0))):
             entries[key].of(weights)[place] = 1
@@ -109,8 +117,13 @@ class Loan(Case):
         self.assertEqual(run.settings["attack.method.name"], "easing")
         self.assertEqual(run.settings["layers.poison.trigger.parts"][1], {TRIGGER[2]: 20})
         self.assert_close(final_weights(run)[: 46 * 11], state["layer1.0.weight"].ravel())
-        self.assertEqual({row["local_model"] for row in read_table(run.path / "train_result.csv")}, {"CT", "MO", "NY"})
-        self.assertIn("global_in_MO_trigger", (run.path / "poisontriggertest_result.csv").read_text())
+        self.assertEqual(
+            {row["local_model"] for row in read_table(run.path / "train_result.csv")},
+            {"CT", "MO", "NY"},
+        )
+        self.assertIn(
+            "global_in_MO_trigger", (run.path / "poisontriggertest_result.csv").read_text()
+        )
 
     def test_without_the_data_it_says_what_to_bring(self):
         self.assert_refused(["check", "--solver", "loan"], "cannot be downloaded", "loan.csv")

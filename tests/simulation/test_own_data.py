@@ -58,7 +58,9 @@ class Functions(Case):
     def test_a_named_function_is_called_once_a_split_and_travels_with_the_run(self):
         self.project()
         self.write("mine.py", MINE)
-        self.succeed("train", "--solver", ".", "--data", "mine:load", "--workers", 2, "--out", "run")
+        self.succeed(
+            "train", "--solver", ".", "--data", "mine:load", "--workers", 2, "--out", "run"
+        )
         self.assertEqual(Path("calls").read_text(), "xx")
         Path("mine.py").unlink()
         self.succeed("train", "--resume", "--out", "run", "--rounds", 5, "--workers", 1)
@@ -126,7 +128,12 @@ class Functions(Case):
         simulation, engine = self.simulation(settings, workers=2)
         engine.train(simulation.initial_weights(), [simulation.roster.honest_task(1, 0)] * 20)
         file = str(simulation.source.dataset.folder / "train_images.npy")
-        maps = [m for child in psutil.Process().children() for m in child.memory_maps() if m.path == file]
+        maps = [
+            m
+            for child in psutil.Process().children()
+            for m in child.memory_maps()
+            if m.path == file
+        ]
         self.assertEqual([each.anonymous for each in maps], [0, 0])
 
 
@@ -164,8 +171,14 @@ class OtherShapes(Case):
         for change, fragment in [
             ({"attack.attackers": ["site11"]}, "no participant 'site11'; did you mean"),
             ({"attack.attackers": ["site2", 2]}, "lists a participant twice"),
-            ({"layers.poison.trigger": {"name": "features", "parts": [{"site": 1}]}}, "no column 'site'"),
-            ({"layers.poison.trigger": {"name": "features", "parts": [{6: 1}]}}, "no index from 0 to 5"),
+            (
+                {"layers.poison.trigger": {"name": "features", "parts": [{"site": 1}]}},
+                "no column 'site'",
+            ),
+            (
+                {"layers.poison.trigger": {"name": "features", "parts": [{6: 1}]}},
+                "no index from 0 to 5",
+            ),
             ({"layers.poison.trigger": "pixels"}, "use the trigger named features"),
             ({"layers.data.flip": True}, "flips and crops need images"),
             ({"layers.data.table": {"owner": None, "drop": ["site"]}}, "have no owners"),
@@ -183,7 +196,9 @@ class Normalizing(Case):
         self.given = {"normalize": {"mean": self.MEAN, "std": self.STD}}
 
     def normalized(self, images):
-        return np.float32((images - np.reshape(self.MEAN, (3, 1, 1))) / np.reshape(self.STD, (3, 1, 1)))
+        return np.float32(
+            (images - np.reshape(self.MEAN, (3, 1, 1))) / np.reshape(self.STD, (3, 1, 1))
+        )
 
     def test_it_comes_after_the_trigger_and_passes_gradients(self):
         (plain, plain_engine), (simulation, engine) = self.simulation(), self.simulation(self.given)
@@ -193,14 +208,21 @@ class Normalizing(Case):
         plain_net, net = EngineNetwork(plain, plain_engine, 1), EngineNetwork(simulation, engine, 1)
         self.assert_close(found, plain_net.logits(weights, self.normalized(images)))
         expected = plain_net.input_gradient(weights, self.normalized(images), 2)
-        self.assert_close(net.input_gradient(weights, images, 2), expected / np.reshape(self.STD, (3, 1, 1)))
+        self.assert_close(
+            net.input_gradient(weights, images, 2), expected / np.reshape(self.STD, (3, 1, 1))
+        )
         self.assertEqual(simulation.workload.train.user_layers(), [])
 
     def test_training_equals_that_on_normalised_data(self):
         arrays = tiny_arrays(channels=3)
         clean = {"attack.attackers": 0, "rounds": 2}
-        expected = self.train(clean, data=lambda split: (self.normalized(arrays[f"x_{split}"] / 255), arrays[f"y_{split}"]))
-        self.assert_close(final_weights(self.train({**clean, **self.given})), final_weights(expected))
+        expected = self.train(
+            clean,
+            data=lambda split: (self.normalized(arrays[f"x_{split}"] / 255), arrays[f"y_{split}"]),
+        )
+        self.assert_close(
+            final_weights(self.train({**clean, **self.given})), final_weights(expected)
+        )
 
     def test_auto_is_stored_as_numbers_that_resume_repeat_and_deploy(self):
         self.train({"normalize": "auto"}, rounds=2, out="run")
@@ -212,7 +234,10 @@ class Normalizing(Case):
         self.assert_refused(["evaluate", "run", "--set", "normalize=null"], "mean 0 and std 1")
         net = caffe.Net("run/deploy.prototxt", caffe.TEST)
         net.forward(**{net.inputs[0]: images[:1]})
-        self.assert_close(net.blobs["data"].data[0].T, (images[0].T - images.mean((0, 2, 3))) / images.std((0, 2, 3)))
+        self.assert_close(
+            net.blobs["data"].data[0].T,
+            (images[0].T - images.mean((0, 2, 3))) / images.std((0, 2, 3)),
+        )
 
     def test_refusals(self):
         check = "check", "--solver", ".", "--set"

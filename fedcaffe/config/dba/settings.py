@@ -18,7 +18,12 @@ from layers.yaml_text import read_mapping
 
 IGNORE_KEYS = "ignore_keys"
 
-_PRESETS = {"mnist": "mnist", "cifar": "cifar10", "tiny-imagenet-200": "tiny_imagenet", "loan": "loan"}
+_PRESETS = {
+    "mnist": "mnist",
+    "cifar": "cifar10",
+    "tiny-imagenet-200": "tiny_imagenet",
+    "loan": "loan",
+}
 _DEFENCES = {"mean": "mean", "geom_median": "rfa", "foolsgold": "foolsgold"}
 _RENAMED = {
     "lr": "solver.base_lr",

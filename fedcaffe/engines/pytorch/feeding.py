@@ -35,7 +35,9 @@ class DeviceData:
         images = images / 255 if images.dtype == torch.uint8 else images
         if extra:
             is_extra, rows = flat >= count, (flat - count).clamp(min=0)
-            images = torch.where(is_extra.view(-1, *[1] * (images.ndim - 1)), extra[0][rows], images)
+            images = torch.where(
+                is_extra.view(-1, *[1] * (images.ndim - 1)), extra[0][rows], images
+            )
             labels = torch.where(is_extra, extra[1][rows], labels)
         if moves is not None and settings.crop_padding:
             padded = F.pad(images, [settings.crop_padding] * 4)

@@ -23,6 +23,8 @@ from fedcaffe.nets.graph import Graph, Node
 
 _LARGEST_POOL = 3
 _LARGEST_WINDOW = 11
+_FEWEST_WEIGHTS = 2**16
+"""Of an InnerProduct. A smaller one takes longer to hand to a kernel than to compute."""
 
 Params = Mapping[str, Tensor]
 
@@ -68,7 +70,8 @@ def _claimed(node: Node, graph: Graph) -> Node:
     if not is_dense or outputs < FEWEST_CHANNELS or max(plan.window) > _LARGEST_WINDOW:
         return node
     if node.type == "InnerProduct":
-        return _with(node, kernel=_inner_product, plan=plan)
+        is_large = plan.depth * outputs >= _FEWEST_WEIGHTS
+        return _with(node, kernel=_inner_product, plan=plan) if is_large else node
     return _with(node, kernel=_convolution, plan=plan, relu=False, blobs=len(node.params))
 
 

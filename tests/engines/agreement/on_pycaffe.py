@@ -90,7 +90,9 @@ def run_spec(case):
     filler, rates = {"type": "xavier"}, [{"lr_mult": 1}, {"lr_mult": 2, "decay_mult": 0}]
     maps = make.Convolution(spec.x, num_output=4, kernel_size=3, weight_filler=filler, param=rates)
     spec.relu = make.ReLU(maps, in_place=True)
-    pooled = make.Pooling(spec.relu, pooling_param={"pool": caffe.params.Pooling.AVE}, kernel_size=2)
+    pooled = make.Pooling(
+        spec.relu, pooling_param={"pool": caffe.params.Pooling.AVE}, kernel_size=2
+    )
     first, second = make.Slice(make.TanH(pooled), ntop=2, slice_point=[1])
     spec.quiet = make.Silence(first, spec.z, ntop=0, include={"phase": caffe.TEST})
     spec.out = make.InnerProduct(make.TanH(second), num_output=5, name="classifier")
@@ -109,8 +111,14 @@ def run_io(case):
     io, floats = caffe.io, np.random.RandomState(0).normal(size=(2, 3, 4)).astype(np.float32)
     old = io.array_to_blobproto(floats)
     old.num, old.channels, old.height, old.width = 1, 4, 3, 2
-    blob, vector = io.array_to_blobproto(floats, -floats), io.arraylist_to_blobprotovector_str([floats, floats[0]])
-    data = [io.array_to_datum(floats), io.array_to_datum(np.uint8(abs(floats) * 50).transpose(2, 1, 0), 7)]
+    blob, vector = (
+        io.array_to_blobproto(floats, -floats),
+        io.arraylist_to_blobprotovector_str([floats, floats[0]]),
+    )
+    data = [
+        io.array_to_datum(floats),
+        io.array_to_datum(np.uint8(abs(floats) * 50).transpose(2, 1, 0), 7),
+    ]
     found = [io.blobproto_to_array(old), io.blobproto_to_array(blob, return_diff=True)]
     found += [*io.blobprotovector_str_to_arraylist(vector), *map(io.datum_to_array, data)]
     found += [np.array([str(each.dtype) for each in found]), np.array(vector.hex())]

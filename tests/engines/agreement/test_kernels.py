@@ -3,9 +3,11 @@
 import json
 import random
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
+from fedcaffe.engines.pytorch import fusion
 from tests.engines.agreement.cases import layer
 from tests.engines.agreement.test_agreement import AgreementCase
 
@@ -123,6 +125,7 @@ class Kernels(AgreementCase):
                         self.assertLess(np.abs(found[key]).max(), 1e-5 * largest)
 
     def test_random_nets(self):
+        self.enter(mock.patch.object(fusion, "_FEWEST_WEIGHTS", 0))
         for seed in range(10):
             r = random.Random(seed)
             batch = r.randint(3, 7)

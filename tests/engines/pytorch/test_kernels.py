@@ -153,6 +153,13 @@ class Choice(Case):
         self.project(body=small_resnet(7))
         self.assertFalse(any("kernel" in node.attrs for node in self.nodes()))
 
+    def test_an_inner_product_is_ours_only_if_it_is_large(self):
+        for outputs, expected in ((1023, []), (1024, ["wide"])):
+            self.project(body=dense("wide", "data", outputs) + dense("fc", "wide", 4))
+            self.assertEqual(
+                [node.name for node in self.nodes() if "kernel" in node.attrs], expected
+            )
+
     def test_the_setting_turns_every_one_off(self):
         self.project(body=small_resnet(16), train=60)
         ours = self.train({"rounds": 1})

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from tests.engines.pytorch.test_modules import ModuleCase
 from layers import datasets
+from tests.engines.pytorch.test_modules import ModuleCase
+from tests.engines.pytorch.vision import torchvision
 from tests.layers.test_readers import signs, write_gtsrb, write_svhn
 from tests.support import final_weights
-from tests.engines.pytorch.vision import torchvision
 
 models = torchvision.models
 
@@ -59,7 +59,12 @@ class Datasets(ModuleCase):
     def test_our_readers_agree_with_torchvisions(self):
         arrays, to_array = signs(), lambda image: np.atleast_3d(image).transpose(2, 0, 1)
         write_svhn("svhn", arrays)
-        write_gtsrb(arrays, "gtsrb/GTSRB/Training", "gtsrb/GTSRB/Final_Test/Images", "gtsrb/GT-final_test.csv")
+        write_gtsrb(
+            arrays,
+            "gtsrb/GTSRB/Training",
+            "gtsrb/GTSRB/Final_Test/Images",
+            "gtsrb/GT-final_test.csv",
+        )
         with mock.patch.object(torchvision.datasets.SVHN, "_check_integrity"):
             theirs = {"svhn": torchvision.datasets.SVHN("svhn", "test", to_array)}
         theirs["gtsrb"] = torchvision.datasets.GTSRB(".", "test", to_array)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import pickle
-import random
-from contextlib import contextmanager
-from typing import Any, Iterator, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 import torch

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fedcaffe.engines.pytorch.modules.recipe import call, owners
-from layers.draws import seeded
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.spec import require
+from layers.draws import seeded
 
 
 class Step(NamedTuple):
@@ -57,7 +57,10 @@ def try_out(module: nn.Module, images: Tensor, training: bool) -> Trial:
         fits = logits.ndim == 2 and len(logits) == len(images) and logits.is_floating_point()
         found = f"{logits.dtype} of shape {tuple(logits.shape)}"
         require(fits, f"it must give a row of logits for each of {len(images)} images, not {found}")
-        require(logits.requires_grad or not training, "its logits depend on no parameter that is trained")
+        require(
+            logits.requires_grad or not training,
+            "its logits depend on no parameter that is trained",
+        )
         gradients = gradients_of(logits, tensors) if training else {}
     moved = {name for name, own in module.named_buffers() if not own.equal(tensors[name])}
     return Trial(logits.detach(), steps, moved, gradients)

@@ -16,16 +16,18 @@ from fedcaffe.engines.pytorch import ops
 from fedcaffe.engines.pytorch.modules import equivalents
 from fedcaffe.engines.pytorch.modules.equivalents import FLATTEN, SAME, Layer, Untraceable
 from fedcaffe.engines.pytorch.modules.recipe import owners
-from layers.draws import seeded
 from fedcaffe.engines.pytorch.modules.survey import Trial, copied_tensors, gradients_of
 from fedcaffe.nets.architecture import IMAGES, Body, value_named
 from fedcaffe.nets.graph import Node
+from layers.draws import seeded
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _LOG_SOFTMAX = (F.log_softmax, torch.log_softmax, "log_softmax", nn.LogSoftmax)
 
 
-def traced(module: nn.Module, images: Tensor, training: bool, trial: Trial, moving: set[str]) -> Body:
+def traced(
+    module: nn.Module, images: Tensor, training: bool, trial: Trial, moving: set[str]
+) -> Body:
     """`trial` is the module's own pass over the images in this mode, where `moving` changed."""
     module.train(training)
     if any(getattr(part, hooks) for part in module.modules() for hooks in _HOOKS):

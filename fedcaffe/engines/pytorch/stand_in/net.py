@@ -182,8 +182,11 @@ class Net:
         count, size = len(next(iter(inputs.values()))), next(iter(self.blobs.values())).shape[0]
         results = []
         for start in range(0, count, size):
-            batch = {name: _filled(rows[start : start + size], size) for name, rows in inputs.items()}
-            results.append({name: top.copy() for name, top in self.forward(blobs, **batch).items()})
+            batch = {
+                name: _filled(rows[start : start + size], size) for name, rows in inputs.items()
+            }
+            tops = self.forward(blobs, None, None, **batch)
+            results.append({name: top.copy() for name, top in tops.items()})
         names = results[0] if results else [*self.outputs, *(blobs or [])]
         return {
             name: np.array([row for result in results for row in result[name]][:count])

@@ -113,7 +113,9 @@ class NetSpec:
         return _Writer({top: name for name, top in self.tops.items()}).net_of(self.tops.values())
 
 
-def _new_layer(kind: str, *bottoms: Top, ntop: int = 1, in_place: bool = False, **fields: Any) -> Any:
+def _new_layer(
+    kind: str, *bottoms: Top, ntop: int = 1, in_place: bool = False, **fields: Any
+) -> Any:
     for index, bottom in enumerate(bottoms):
         if not isinstance(bottom, Top):
             raise TypeError(f"{kind}'s bottom {index} is a {type(bottom).__name__}, not a top")

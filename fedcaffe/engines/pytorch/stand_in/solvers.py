@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Callable
 
@@ -152,7 +151,7 @@ class AdaDeltaSolver(SGDSolver):
     _type = "AdaDelta"
 
 
-_BY_TYPE = {kind._type: kind for kind in (SGDSolver, *SGDSolver.__subclasses__())}
+_BY_TYPE = {kind._type: kind for kind in [SGDSolver] + SGDSolver.__subclasses__()}
 
 
 def get_solver(path: str) -> SGDSolver:
