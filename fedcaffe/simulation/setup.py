@@ -95,10 +95,13 @@ class Simulation:
             )
 
     def warnings(self) -> list[str]:
-        """Settings that are valid, and will do nothing in this run."""
-        return [*idle_settings(self.project, self.workload, self.roster), *self._odd_pixels()]
+        """Settings that will do nothing in this run, and data that may be a mistake."""
+        return [*idle_settings(self.project, self.workload, self.roster), *self._odd_data()]
 
-    def _odd_pixels(self) -> Iterator[str]:
+    def _odd_data(self) -> Iterator[str]:
+        pairs = self.source.dataset.arrays.names.look_alikes()
+        if alike := [f"'{first}' and '{second}'" for first, second in pairs]:
+            yield f"The data has names that look alike, and count as different: {_some(alike)}"
         poison, inputs = self.workload.poison, self.test_source.images[:1000]
         if poison and poison.trigger.needs_images and inputs.dtype != np.uint8:
             low, high = inputs.min(), inputs.max()

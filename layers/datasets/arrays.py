@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 import re
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Iterable, NamedTuple, Optional, Sequence, Tuple
+from typing import Callable, Iterable, Iterator, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -26,6 +27,15 @@ class Names(NamedTuple):
     columns: Sequence[str] = ()
     owners: Sequence[str] = ()
     classes: Sequence[str] = ()
+
+    def look_alikes(self) -> Iterator[tuple[str, str]]:
+        """Pairs that differ only in case, width or a last full stop, as one name mistyped does."""
+        for names in self:
+            firsts: dict[str, str] = {}
+            for name in names:
+                plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+                if firsts.setdefault(plain, name) != name:
+                    yield firsts[plain], name
 
     def require_like(self, trained: Names, where: str) -> None:
         """A net knows its features and classes by their places alone."""
@@ -92,7 +102,7 @@ def with_numbers(name: str) -> list[str]:
 
 def numbered(values: Iterable[object]) -> tuple[np.ndarray, list[str]]:
     """Each value's place among the names, and those in order."""
-    texts = list(map(str, values))
+    texts = [unicodedata.normalize("NFC", str(value)) for value in values]
     names = sorted(set(texts), key=with_numbers)
     places = {name: place for place, name in enumerate(names)}
     return np.array([places[text] for text in texts], np.int64), names

@@ -49,8 +49,9 @@ def _with_its_columns(file: Path, table: Table) -> pd.DataFrame:
 def _refuse(column: pd.Series, is_wrong: pd.Series, problem: str) -> None:
     """At the first such row."""
     if is_wrong.any():
-        file, row = place = is_wrong.idxmax()
-        found = "a gap" if pd.isna(column[place]) else f"'{column[place]!s:.40}'"
+        first = is_wrong.argmax()
+        (file, row), value = column.index[first], column.iloc[first]
+        found = "a gap" if pd.isna(value) else f"'{value!s:.40}'"
         raise InputError(f"{file}: row {row + 1} has {found} in column '{column.name}'; {problem}")
 
 

@@ -79,6 +79,12 @@ class Tables(Case):
             np.testing.assert_array_equal(arrays.test_labels, arrays.test_images[:, 0] % 3)
             self.assertLess(arrays.test_images.min(), 50)
 
+    def test_an_accent_is_one_letter_however_it_is_stored_and_like_names_are_found(self):
+        content = TEXT.replace("1.5,NA,red", "1.5,oslo.,r\u00e9d").replace(",red", ",re\u0301d")
+        arrays = self.load(content).arrays
+        self.assertEqual(arrays.train_images.tolist(), ROWS)
+        self.assertEqual(list(arrays.names.look_alikes()), [("Oslo", "oslo.")])
+
     def test_gaps_are_filled_only_when_asked(self):
         for gap in ("", "NaN", "?"):
             content = TEXT.replace("45", gap)
