@@ -160,6 +160,7 @@ class Packaging(Case):
             self.write("example.py", example)
             result = python("example.py", env={"PYTHONPATH": str(self.folder / "site")})
             self.assertTrue(Path(result.stdout.strip()).is_file(), result.stderr)
-            self.assertGreater(fedcaffe.Run("runs/demo-2").metrics[9]["accuracy"], 0.5)
+            last = fedcaffe.Run("runs/demo-multi_shot").metrics[-1]
+            self.assertGreater(min(last["accuracy"], last["attack_success"]), 0.5)
         shipped = sorted(path.stem for path in Path("site/fedcaffe/prototxt/sweeps").iterdir())
         self.assertEqual(shipped, presets.sweep_names())
