@@ -19,7 +19,7 @@ from fedcaffe.simulation.setup import prepare
 from tests.runs.test_run_folder import contents
 from tests.simulation import seam_plugins
 from tests.simulation.test_plugins import SETTINGS, write_plugins
-from tests.support import ROOT, Case, write_project
+from tests.support import ENGINE, ROOT, Case, write_project
 
 FRAGILE = """
 import os, numpy as np, fedcaffe
@@ -152,6 +152,9 @@ class OnRay(Case):
             json.dumps(seam_plugins.SETTINGS).replace(seam_plugins.__name__, "seams")
         )
         cases = {"1": {"server_rate": 1}, "2": {"server_rate": 2}, "seams": seams}
+        if ENGINE == "torch":
+            shutil.copy(ROOT / "tests/engines/pytorch/user_models.py", "work")
+            cases["2"].update(model="user_models:group_norm", normalize="auto", tensorboard=True)
         self.write(
             "work/s.yaml", json.dumps({"solver": ".", "set": settings, "grid": {"case": cases}})
         )
@@ -175,3 +178,6 @@ class OnRay(Case):
             for name, own in cases.items():
                 local = self.train({**settings, **own}, "work")
                 self.assert_same_run(f"work/out/runs/{name}/seed-1", local)
+        if ENGINE == "torch":
+            self.assertTrue(Path("work/out/runs/2/seed-1/final.pt").is_file())
+            self.assertEqual(len(os.listdir("work/out/runs/2/seed-1/tensorboard")), 1)

@@ -16,6 +16,7 @@ from fedcaffe.engines.pytorch.training import Trainer
 from fedcaffe.engines.tasks import Request
 from fedcaffe.methods.attacks.training import Distance, Neurotoxin, Projection
 from fedcaffe.methods.training import Hook
+from fedcaffe.nets.graph import NORMALIZE
 from fedcaffe.nets.table import LAYER_TYPES
 from tests.engines.agreement.cases import layer
 from tests.engines.agreement.test_agreement import small_resnet
@@ -145,7 +146,7 @@ class Evaluation(Case):
         self.assertLess(costs[1], 1.5 * costs[0])
 
     def test_every_type_of_the_table_has_an_op(self):
-        self.assertEqual(set(ops.OPS), set(LAYER_TYPES))
+        self.assertEqual(set(ops.OPS), {*LAYER_TYPES, NORMALIZE})
 
 
 class Stack(Case):
