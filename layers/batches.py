@@ -212,9 +212,11 @@ class Source:
     def examples(self, batch: Batch, holding: Holding = _OWN) -> Examples:
         """A batch's images, cropped and mirrored."""
         own = batch.indices.clip(max=len(self.labels) - 1)
-        images, labels = self.pixels(own), self.labels[own]
         if self.settings.crop_size and self.training:
             images = as_floats(_windows(self.images[own], batch.moves // 2, self.shape[1:]))
+        else:
+            images = self.pixels(own)
+        labels = self.labels[own]
         if holding.extra:
             is_extra = batch.indices >= len(self.labels)
             extra = batch.indices[is_extra] - len(self.labels)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tabulate import tabulate
@@ -32,17 +33,21 @@ from layers.plugins import modules_from
 log = logging.getLogger("fedcaffe")
 
 
+def _arguments(options: Namespace) -> dict[str, Any]:
+    """The flags, for the function of the command's name."""
+    flags = {key: value for key, value in vars(options).items() if key not in ("run", "set")}
+    return {**flags, "settings": parse_assignments(options.set)}
+
+
 def train(options: Namespace) -> None:
     """Run a federated experiment."""
-    flags = {key: value for key, value in vars(options).items() if key not in ("run", "set")}
-    driver.train(**flags, settings=parse_assignments(options.set))
+    driver.train(**_arguments(options))
 
 
 def evaluate(options: Namespace) -> None:
     """Score a run's model, or a weights file, again."""
-    left_out = ("run", "set", "folder")
-    flags = {key: value for key, value in vars(options).items() if key not in left_out}
-    scores = scoring.evaluate(options.folder, **flags, settings=parse_assignments(options.set))
+    arguments = _arguments(options)
+    scores = scoring.evaluate(arguments.pop("folder"), **arguments)
     print(tabulate(scores.items(), tablefmt="plain", floatfmt=".4f", missingval="-"))
 
 
@@ -92,8 +97,7 @@ def partition(options: Namespace) -> None:
 
 def sweep(options: Namespace) -> None:
     """Run a grid of settings over several seeds."""
-    flags = {key: value for key, value in vars(options).items() if key not in ("run", "set")}
-    sweeping.sweep(**flags, settings=parse_assignments(options.set))
+    sweeping.sweep(**_arguments(options))
 
 
 def report(options: Namespace) -> None:

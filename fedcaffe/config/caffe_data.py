@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
@@ -14,7 +13,7 @@ from fedcaffe.config import feed
 from fedcaffe.nets.caffemodel import blob_values
 from fedcaffe.nets.legacy import TRANSFORM_FIELDS
 from fedcaffe.nets.prototxt import NetFile
-from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, enum_name, pb
+from fedcaffe.nets.schema import TEST, TRAIN, Message, enum_name, pb
 from fedcaffe.nets.solver import folders_around
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.table import refuse_other_sections
@@ -41,23 +40,20 @@ def with_our_layers(net: NetFile, in_phase: InPhase, poisons: bool) -> tuple[Net
         require(not feed.is_ours(layer, feed.POISON), f"{net.where(index)}: {problem}")
     own = {phase: _data_layer(in_phase(net, phase), name) for phase, name in _PHASES.items()}
     splits = {_PHASES[phase]: _split(layer, net.path) for phase, (layer, _) in own.items()}
-    message, places, notices = copy_of(net.message), [], []
-    del message.layer[:]
+    placed, notices = [], []
     for phase, (layer, place) in own.items():
         try:
             added = list(_layers(layer, phase, splits, poisons, net.path))
         except InputError as error:
             raise InputError(f"{place}: layer '{layer.name}': {error}") from error
-        message.layer.extend(added)
-        places += [place] * len(added)
+        placed += [(each, place) for each in added]
         notices += _notices(layer.transform_param, phase)
     for layer, place in zip(net.message.layer, net.places):
         if layer.type not in _SECTIONS:
-            message.layer.append(layer)
-            places.append(place)
+            placed.append((layer, place))
     if splits["train"] == splits["test"]:
         notices.append("Both phases read the same source, so scores are on the training images")
-    return replace(net, message=message, places=tuple(places)), notices
+    return net.with_layers(placed), notices
 
 
 def _data_layer(net: NetFile, phase: str) -> tuple[Message, str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, model_validator
@@ -10,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from fedcaffe.config import feed
 from fedcaffe.nets.graph import MODULE
 from fedcaffe.nets.prototxt import NetFile
-from fedcaffe.nets.schema import Message, copy_of, pb
+from fedcaffe.nets.schema import Message, pb
 from fedcaffe.nets.spec import require
 
 
@@ -41,13 +40,8 @@ def without_body(net: NetFile) -> NetFile:
     ]
     require(losses, f"{net.path}: model needs a SoftmaxWithLoss layer, to give its logits to")
     logits = max(reversed(losses), key=lambda layer: [*layer.loss_weight, 1][0]).bottom[0]
-    message, places = copy_of(net.message), []
-    del message.layer[:]
-    for layer, place in zip(_cut(list(net.message.layer), logits), net.places):
-        if layer is not None:
-            message.layer.append(layer)
-            places.append(place)
-    return replace(net, message=message, places=tuple(places))
+    placed = zip(_cut(list(net.message.layer), logits), net.places)
+    return net.with_layers([(layer, place) for layer, place in placed if layer is not None])
 
 
 def _cut(layers: list[Message], logits: str) -> list[Message | None]:

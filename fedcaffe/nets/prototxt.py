@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Sequence
 
 from google.protobuf import text_format
 
@@ -30,6 +31,13 @@ class NetFile:
 
     def where(self, index: int) -> str:
         return f"{self.places[index]}: layer '{self.message.layer[index].name}'"
+
+    def with_layers(self, placed: Sequence[tuple[Message, str]]) -> NetFile:
+        """The same net with these layers in place of its own, each with where it is written."""
+        message = copy_of(self.message)
+        del message.layer[:]
+        message.layer.extend(layer for layer, _ in placed)
+        return NetFile(message, tuple(place for _, place in placed), self.path)
 
     def in_state(self, phase: int, extra: Message | None = None) -> NetFile:
         """Only the layers that the phase, level and stages include, without their rules."""

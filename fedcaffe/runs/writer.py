@@ -45,17 +45,18 @@ from layers.settings import InputError
 from layers.yaml_text import read_mapping
 
 _EARLIER = "earlier_"
+_RESULTS = (REPORT, FINAL, FINAL_STATE)
 
 
 def set_aside(folder: Path) -> None:
     """The model and report of a run that now goes further are kept until it has new ones."""
-    for name in (REPORT, FINAL, FINAL_STATE):
+    for name in _RESULTS:
         if (folder / name).is_file():
             (folder / name).replace(folder / f"{_EARLIER}{name}")
 
 
 def drop_set_aside(folder: Path) -> None:
-    for name in (REPORT, FINAL, FINAL_STATE):
+    for name in _RESULTS:
         if (folder / name).is_file():
             (folder / f"{_EARLIER}{name}").unlink(missing_ok=True)
 

@@ -15,9 +15,12 @@ from layers.settings import validate
 
 def with_normalizing(project: ProjectFiles) -> ProjectFiles:
     """Its files then hold the numbers, so that other test data is scaled as the training was."""
-    given, train = project.experiment.normalize, project.net_in(TRAIN)
+    given = project.experiment.normalize
+    if given is None:
+        return project
+    train = project.net_in(TRAIN)
     layers = _ours(train, feed.DATA)
-    if given is None or not layers:
+    if not layers:
         return project
     where = train.where(list(train.message.layer).index(layers[0]))
     with modules_from(project.folders):
@@ -38,8 +41,7 @@ def _ours(net: NetFile, kind: str) -> list[Message]:
 def _with_layers(net: NetFile) -> NetFile:
     """Each takes over the top of a poison layer or, without any, of a data layer."""
     makers = _ours(net, feed.POISON) or _ours(net, feed.DATA)
-    message, places = copy_of(net.message), []
-    del message.layer[:]
+    placed = []
     for layer, place in zip(net.message.layer, net.places):
         added = [copy_of(layer)]
         if layer in makers:
@@ -54,6 +56,5 @@ def _with_layers(net: NetFile) -> NetFile:
                 python_param={"module": "layers", "layer": feed.NORMALIZE},
             )
             added.append(normalize)
-        message.layer.extend(added)
-        places += [place] * len(added)
-    return replace(net, message=message, places=tuple(places))
+        placed += [(each, place) for each in added]
+    return net.with_layers(placed)
