@@ -11,9 +11,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import fedcaffe
 from fedcaffe import Run
 from fedcaffe.config import presets
 from fedcaffe.engines.engine import Engine
+from fedcaffe.engines.processes import Child
 from fedcaffe.launch.sweeps.grid import read_sweep
 from fedcaffe.runs.files import read_table
 from fedcaffe.simulation.setup import prepare
@@ -70,6 +72,17 @@ class Sweeps(Case):
         self.assertIn("=1+1 &lt;b&gt;$x_", page)
         self.assertNotIn("<b>", page)
         self.assertTrue(Path("out/figures/heat-map.pdf").is_file())
+
+    def test_the_last_warmup_gets_the_idle_cores_and_gives_the_same_bits(self):
+        flags = {"solver": ".", "seeds": [1, 2, 3], "workers": 2, "gpu": "none"}
+        settings = {"warmup.rounds": 2}
+        grid = {"defence.name": ["mean", "median"]}
+        with mock.patch.object(Child, "call", autospec=True, side_effect=Child.call) as call:
+            runs = fedcaffe.sweep(grid=grid, settings=settings, **flags).runs
+        jobs = [each.args[2] for each in call.call_args_list if each.args[1] == "work"]
+        shares = [(job.until, job.workers) for job in jobs]
+        self.assertEqual(shares, [(2, 1), (2, 1), (2, 2)] + [(None, 1)] * 6)
+        self.assert_same_run(runs[-1], self.train({**settings, "defence": "median"}, seed=3))
 
     @pytest.mark.once
     def test_it_survives_a_runs_death_and_resumes(self):

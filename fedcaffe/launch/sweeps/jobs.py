@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Callable, Optional, Protocol, Sequence
@@ -31,6 +31,7 @@ class Job:
     """A model that only the sweep's own process has."""
     data: Path | None = None
     """What a user's function gave, so that it is not called again."""
+    workers: int = 1
 
 
 Ended = Callable[[Job, Optional[str]], None]
@@ -67,6 +68,7 @@ class Runner:
             opened = [open_run(*pair, resume=True) for pair in zip(simulations, job.folders)]
             writers = [stack.enter_context(each) for each in opened]
             leader = min(writers, key=lambda writer: writer.round)
+            engine.worker_count = min(job.workers, leader.simulation.experiment.cohort_size)
             engine.open(leader.simulation.workload)
             last = job.until or simulations[0].experiment.rounds
             state = advance(writers, engine, min(last, leader.state().round + most_rounds), seconds)
@@ -96,11 +98,24 @@ class LocalExecutor:
     """Whole runs side by side, which wastes less than sharing each round among the cores."""
 
     def __init__(self, engine: str, gpus: Sequence[int], count: int) -> None:
-        self._engine = engine
+        self._engine, self._is_on_cpu = engine, not gpus
         self._new_runner = partial(Runner, math.ceil(count / len(gpus)) if gpus else 1)
         self._slots = [_Slot([gpus[i % len(gpus)]] if gpus else gpus) for i in range(count)]
 
     def run(self, jobs: Sequence[Job], ended: Ended) -> None:
+        """Every run waits for the warm-ups, so the last of those share the cores left idle."""
+        count = len(self._slots)
+        last = len(jobs) % count
+        if not (self._is_on_cpu and all(job.until for job in jobs) and 0 < last <= count / 2):
+            self._run(self._slots, jobs, ended)
+            return
+        self._run(self._slots, jobs[:-last], ended)
+        for slot in self._slots[last:]:
+            slot.close()  # The workers need its memory.
+        widened = [replace(job, workers=count // last) for job in jobs[-last:]]
+        self._run(self._slots[:last], widened, ended)
+
+    def _run(self, slots: Sequence[_Slot], jobs: Sequence[Job], ended: Ended) -> None:
         def work(slot: _Slot, job: Job) -> None:
             slot.child = slot.child or Child(self._new_runner)
             try:
@@ -112,7 +127,7 @@ class LocalExecutor:
             else:
                 ended(job, None)
 
-        share_out(self._slots, jobs, work)
+        share_out(slots, jobs, work)
 
     def close(self) -> None:
         for slot in self._slots:

@@ -164,6 +164,13 @@ class TheRestOfTheTool(ModuleCase):
         self.assert_same_run(run, self.train(model=models.WithLogits))
         self.assertEqual(len(self.train(model=Local, out="run", resume=True, rounds=5).metrics), 5)
 
+        # A lone warm-up has workers of its own, which get the class at second hand.
+        shared = {"warmup.rounds": 2, "model": Local}
+        flags = {"solver": ".", "settings": shared, "workers": 2, "gpu": "none"}
+        with self.assertNoLogs("fedcaffe", "WARNING"):
+            sweep = fedcaffe.sweep(grid={"defence.name": ["mean", "median"]}, **flags)
+        self.assert_same_run(sweep.runs[0], self.train(shared))
+
     def test_a_sweep_over_lambdas_and_scoring_again(self):
         self.project()
         makers = [lambda: models.plain(5), lambda: models.group_norm()]
