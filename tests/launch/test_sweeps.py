@@ -17,6 +17,7 @@ from fedcaffe.config import presets
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.processes import Child
 from fedcaffe.launch.sweeps.grid import read_sweep
+from fedcaffe.launch.sweeps.progress import time_left
 from fedcaffe.runs.files import read_table
 from fedcaffe.simulation.setup import prepare
 from tests.runs.test_run_folder import contents
@@ -107,6 +108,12 @@ class Sweeps(Case):
         self.assertEqual((status, out.splitlines()[0]), (1, "Checking 3 runs"))
         self.assertEqual((errors.count("gamma"), errors.count(" failed: ")), (1, 1))
         self.assertEqual(out.count("failed as above"), 2)
+
+    def test_the_estimate_counts_the_runs_that_go_side_by_side(self):
+        # Twelve runs of a minute each, four at a time.
+        ends = [(60, 1), (60, 4), (120, 5), (180, 12)]
+        left = [time_left(seconds, done, 12, 4).seconds for seconds, done in ends]
+        self.assertEqual(left, [120, 120, 60, 0])
 
     def test_a_refused_resume_changes_no_run(self):
         self.write("s.yaml", "solver: .\nseeds: [1, 2]\nset: {rounds: 1}")

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import datetime
 import json
 import logging
-import time
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, Callable, Collection, Iterator, Mapping, NamedTuple, Sequence, TypeVar
+from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 from fedcaffe.config.formats import INFO, is_format1
 from fedcaffe.config.overrides import as_flags, plain
@@ -20,9 +18,10 @@ from fedcaffe.launch.driver import with_shortcuts
 from fedcaffe.launch.sweeps.cluster import RayExecutor
 from fedcaffe.launch.sweeps.grid import Cell, Grid, read_sweep
 from fedcaffe.launch.sweeps.jobs import Executor, Job, LocalExecutor
+from fedcaffe.launch.sweeps.progress import OnFinished, run_jobs, with_progress
 from fedcaffe.launch.sweeps.stored import MARK, Sweep
 from fedcaffe.nets.spec import require
-from fedcaffe.runs.alike import grouped, kind_of
+from fedcaffe.runs.alike import grouped
 from fedcaffe.runs.files import default_folder, is_vacant, locked, write_atomically
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.resolved import flat_settings
@@ -35,14 +34,7 @@ from layers.settings import InputError
 
 log = logging.getLogger("fedcaffe")
 
-T = TypeVar("T")
-
-_PROGRESS_SECONDS = 3
-_BAR = 20
 _MOST_SHARING = 200  # Each run that shares a warm-up holds a file open.
-
-OnFinished = Callable[[Path], None]
-"""Is given each run's folder as it is finished."""
 
 
 class Means(NamedTuple):
@@ -117,7 +109,7 @@ def finished(
     with Engine(engine, gpus, workers=1) as checker:
         simulations = {
             folder / cell.folder: _checked(grid, cell, data, checker, format1)
-            for cell in _with_progress(cells, "Checking")
+            for cell in with_progress(cells, "Checking")
         }
         found = (
             (str(c), w)
@@ -133,20 +125,10 @@ def finished(
         yield _run_all(simulations, executor, on_finished)
 
 
-def _with_progress(items: Collection[T], doing: str) -> Iterator[T]:
-    log.info("%s %d run%s", doing, len(items), "s" * (len(items) > 1))
-    said = time.monotonic()
-    for done, item in enumerate(items):
-        if time.monotonic() - said > _PROGRESS_SECONDS:
-            log.info("%s %d/%d", doing, done, len(items))
-            said = time.monotonic()
-        yield item
-
-
 def _refuse_changed_runs(simulations: dict[Path, Simulation]) -> None:
     """Before any folder is touched, so that a refusal leaves the whole sweep as it was."""
     begun = [folder for folder in simulations if (folder / INFO).is_file()]
-    for folder in _with_progress(begun, "Reading") if begun else ():
+    for folder in with_progress(begun, "Reading") if begun else ():
         check_resume(simulations[folder], folder)
 
 
@@ -219,7 +201,7 @@ def _run_all(
     simulations: dict[Path, Simulation], executor: Executor, on_finished: OnFinished | None
 ) -> dict[Path, str]:
     sharing: dict[tuple[str, int], list[Path]] = {}
-    for folder, simulation in _with_progress(simulations.items(), "Setting up"):
+    for folder, simulation in with_progress(simulations.items(), "Setting up"):
         with open_run(simulation, folder, resume=True) as writer:
             experiment = simulation.experiment
             shared = min(experiment.warmup.rounds, experiment.rounds)
@@ -231,14 +213,14 @@ def _run_all(
         for start in range(0, len(group) - 1, _MOST_SHARING)
     ]
     # A shared warm-up that fails is tried again by each run, so that only those at fault fail.
-    _run(executor, warmups, "shared warm-up")
+    run_jobs(executor, warmups, "shared warm-up")
     jobs = []
     for folder in simulations:
         if not Run(folder).finished:
             jobs.append(_job(simulations, [folder]))
         elif on_finished:
             on_finished(folder)
-    return _run(executor, jobs, "run", on_finished)
+    return run_jobs(executor, jobs, "run", on_finished)
 
 
 def _job(simulations: dict[Path, Simulation], folders: list[Path], until: int | None = None) -> Job:
@@ -248,38 +230,3 @@ def _job(simulations: dict[Path, Simulation], folders: list[Path], until: int | 
     is_made = is_shared and datasets.is_function(source.settings.dataset)
     data = source.dataset.folder if is_made else None
     return Job(tuple(folders), until, handed.packed([model.name] if model else []), data)
-
-
-def _run(
-    executor: Executor, jobs: list[Job], what: str, on_finished: OnFinished | None = None
-) -> dict[Path, str]:
-    failures: dict[Path, str] = {}
-    kinds: set[str] = set()
-    ended_jobs, started = [], time.monotonic()
-
-    def ended(job: Job, failure: str | None) -> None:
-        ended_jobs.append(job)
-        done = len(ended_jobs)
-        left = datetime.timedelta(
-            seconds=int((time.monotonic() - started) / done * (len(jobs) - done))
-        )
-        if failure is None:
-            if on_finished:
-                on_finished(job.folders[0])
-            bar = ("#" * (_BAR * done // len(jobs))).ljust(_BAR, ".")
-            log.info(
-                "%s %d/%d  %s left  [%s]  %s", what, done, len(jobs), left, bar, job.folders[0]
-            )
-            return
-        failures[job.folders[0]] = failure
-        kind = kind_of(failure.replace(str(job.folders[0]), ""))
-        if kind in kinds:
-            log.info("%s %d/%d  failed as above  %s", what, done, len(jobs), job.folders[0])
-        else:
-            log.warning("%s %s failed: %s", what, job.folders[0], failure)
-        kinds.add(kind)
-
-    if jobs:
-        log.info("Starting %d %s%s", len(jobs), what, "s" * (len(jobs) > 1))
-        executor.run(jobs, ended)
-    return failures
