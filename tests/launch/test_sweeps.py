@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,8 +17,9 @@ from fedcaffe import Run
 from fedcaffe.config import presets
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.processes import Child
+from fedcaffe.launch.sweeps import progress
 from fedcaffe.launch.sweeps.grid import read_sweep
-from fedcaffe.launch.sweeps.progress import time_left
+from fedcaffe.launch.sweeps.jobs import Job
 from fedcaffe.runs.files import read_table
 from fedcaffe.simulation.setup import prepare
 from tests.runs.test_run_folder import contents
@@ -109,11 +111,28 @@ class Sweeps(Case):
         self.assertEqual((errors.count("gamma"), errors.count(" failed: ")), (1, 1))
         self.assertEqual(out.count("failed as above"), 2)
 
-    def test_the_estimate_counts_the_runs_that_go_side_by_side(self):
-        # Twelve runs of a minute each, four at a time.
-        ends = [(60, 1), (60, 4), (120, 5), (180, 12)]
-        left = [time_left(seconds, done, 12, 4).seconds for seconds, done in ends]
-        self.assertEqual(left, [120, 120, 60, 0])
+    def test_the_estimate_counts_rounds_of_runs_under_way(self):
+        jobs = {Job((Path(name),)): range(101, 111) for name in "abcd"}
+        with mock.patch.object(progress, "time") as clock:
+            clock.monotonic.return_value = 0
+            bar = progress.Bar(jobs)
+            self.write("a/metrics.csv", "round,accuracy\n99,0.5\n100,0.5\n")
+            self.assertEqual(bar.line(), "[....................]  0/40 rounds")
+
+            self.write("a/metrics.csv", "round,accuracy\n100,0.5\n101,\n102,\n10")
+            bar.end(Job((Path("b"),), workers=2))
+            for seconds in (60, 90):  # Nothing new arrives in between.
+                clock.monotonic.return_value = seconds
+                self.assertEqual(bar.line(), "[######..............]  12/40 rounds  0:02:20 left")
+
+    def test_the_bar_counts_a_shared_warmup_once_and_only_what_a_resume_adds(self):
+        sweep = {"solver": ".", "set": {"warmup.rounds": 2}, "grid": {"defence": ["mean", "rfa"]}}
+        self.write("s.yaml", json.dumps(sweep))
+        command = ["sweep", "s.yaml", "--out", "out", "--workers", 1, "--resume", "--set"]
+        with mock.patch.object(progress, "BAR_SECONDS", 0.01):
+            for rounds, total in [(5, 2 + 3 + 3), (7, 2 + 2)]:
+                out = self.succeed(*command, f"rounds={rounds}")
+                self.assertEqual(set(re.findall(r"]  \d+/(\d+) rounds", out)), {str(total)})
 
     def test_a_refused_resume_changes_no_run(self):
         self.write("s.yaml", "solver: .\nseeds: [1, 2]\nset: {rounds: 1}")

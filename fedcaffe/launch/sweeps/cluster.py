@@ -115,7 +115,7 @@ class RayExecutor:
             "version": __version__,
         }
         self._needs = {"CPU": 1, "GPU": int(on_gpu), "memory": memory}
-        if not self.at_once():
+        if not self._fits():
             self.close()
             raise InputError(f"--ray {address}: {self._lack()}")
         self._task = self._ray.remote(
@@ -139,11 +139,10 @@ class RayExecutor:
                 raise InputError(f"--ray {address}: {problem}. {error}") from error
             raise InputError(f"--ray {address}: no cluster answers there ({error})") from error
 
-    def at_once(self) -> int:
-        """How many runs the nodes have room for."""
+    def _fits(self) -> bool:
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-        needs = [(name, need) for name, need in self._needs.items() if need]
-        return sum(min(int(node.get(name, 0) // need) for name, need in needs) for node in nodes)
+        needs = self._needs.items()
+        return any(all(node.get(name, 0) >= need for name, need in needs) for node in nodes)
 
     def _lack(self) -> str:
         gpu, memory = ", a GPU" * self._needs["GPU"], self._needs["memory"] / 2**30
@@ -159,7 +158,7 @@ class RayExecutor:
             ready, _ = self._ray.wait(running, timeout=min(PATIENCE_SECONDS, 10))
             if ready:
                 return ready[0]
-            if self.at_once():
+            if self._fits():
                 deadline = time.monotonic() + PATIENCE_SECONDS
         return None
 

@@ -39,8 +39,6 @@ Ended = Callable[[Job, Optional[str]], None]
 
 
 class Executor(Protocol):
-    def at_once(self) -> int: ...
-
     def run(self, jobs: Sequence[Job], ended: Ended) -> None: ...
 
     def close(self) -> None: ...
@@ -104,12 +102,9 @@ class LocalExecutor:
         self._new_runner = partial(Runner, math.ceil(count / len(gpus)) if gpus else 1)
         self._slots = [_Slot([gpus[i % len(gpus)]] if gpus else gpus) for i in range(count)]
 
-    def at_once(self) -> int:
-        return len(self._slots)
-
     def run(self, jobs: Sequence[Job], ended: Ended) -> None:
         """Every run waits for the warm-ups, so the last of those share the cores left idle."""
-        count = self.at_once()
+        count = len(self._slots)
         last = len(jobs) % count
         if not (self._is_on_cpu and all(job.until for job in jobs) and 0 < last <= count / 2):
             self._run(self._slots, jobs, ended)

@@ -18,7 +18,7 @@ from fedcaffe.launch.driver import with_shortcuts
 from fedcaffe.launch.sweeps.cluster import RayExecutor
 from fedcaffe.launch.sweeps.grid import Cell, Grid, read_sweep
 from fedcaffe.launch.sweeps.jobs import Executor, Job, LocalExecutor
-from fedcaffe.launch.sweeps.progress import OnFinished, run_jobs, with_progress
+from fedcaffe.launch.sweeps.progress import Bar, OnFinished, run_jobs, with_progress
 from fedcaffe.launch.sweeps.stored import MARK, Sweep
 from fedcaffe.nets.spec import require
 from fedcaffe.runs.alike import grouped
@@ -201,26 +201,33 @@ def _run_all(
     simulations: dict[Path, Simulation], executor: Executor, on_finished: OnFinished | None
 ) -> dict[Path, str]:
     sharing: dict[tuple[str, int], list[Path]] = {}
+    reached: dict[Path, int] = {}
     for folder, simulation in with_progress(simulations.items(), "Setting up"):
         with open_run(simulation, folder, resume=True) as writer:
             experiment = simulation.experiment
             shared = min(experiment.warmup.rounds, experiment.rounds)
-            if writer.round < shared and not experiment.weights:
+            reached[folder] = max(writer.round, shared if experiment.weights else 0)
+            if reached[folder] < shared:
                 sharing.setdefault((_warmup_key(simulation), shared), []).append(folder)
-    warmups = [
-        _job(simulations, group[start : start + _MOST_SHARING], until)
-        for (_, until), group in sharing.items()
-        for start in range(0, len(group) - 1, _MOST_SHARING)
-    ]
-    # A shared warm-up that fails is tried again by each run, so that only those at fault fail.
-    run_jobs(executor, warmups, "shared warm-up")
-    jobs = []
-    for folder in simulations:
+    warmups: dict[Job, range] = {}
+    for (_, until), group in sharing.items():
+        for start in range(0, len(group) - 1, _MOST_SHARING):
+            folders = group[start : start + _MOST_SHARING]
+            first = min(reached[folder] for folder in folders) + 1
+            warmups[_job(simulations, folders, until)] = range(first, until + 1)
+            reached.update(dict.fromkeys(folders, until))
+    runs: dict[Job, range] = {}
+    for folder, simulation in simulations.items():
         if not Run(folder).finished:
-            jobs.append(_job(simulations, [folder]))
+            rounds = range(reached[folder] + 1, simulation.experiment.rounds + 1)
+            runs[_job(simulations, [folder])] = rounds
         elif on_finished:
             on_finished(folder)
-    return run_jobs(executor, jobs, "run", on_finished)
+    bar = Bar({**warmups, **runs})
+    with bar.shown():
+        # A shared warm-up that fails is tried again by each run, so that only those at fault fail.
+        run_jobs(executor, list(warmups), "shared warm-up", bar)
+        return run_jobs(executor, list(runs), "run", bar, on_finished)
 
 
 def _job(simulations: dict[Path, Simulation], folders: list[Path], until: int | None = None) -> Job:
