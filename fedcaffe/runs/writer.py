@@ -21,6 +21,7 @@ from fedcaffe.config.project import EXPERIMENT
 from fedcaffe.config.roles import Role, only
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.torch_files import serialized
+from fedcaffe.methods.attacks.calls import bears_on_scores
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.board import Board
 from fedcaffe.runs.checkpoint import Mark, Progress
@@ -87,7 +88,9 @@ class RunWriter:
         self._board: Board | None = None
         self._info: dict[str, Any]
         settings = flat_settings(simulation.project)
-        scoring = Role.TEST_IMAGES, Role.MEASURING, Role.BACKDOOR, Role.MODULES
+        scoring = [Role.TEST_IMAGES, Role.MEASURING, Role.BACKDOOR, Role.MODULES]
+        if bears_on_scores(simulation.experiment.attack.method):
+            scoring.append(Role.ADVERSARY)
         self.measuring = repr(only(settings, *scoring))
         """The same for runs that share a warm-up, and give one model the same scores."""
         if (folder / INFO).is_file():

@@ -36,6 +36,21 @@ class Fragile(fedcaffe.Defence):
             os._exit(3)
         return updates.mean(0), np.ones(len(updates)), state
 """
+OWN_SCORING = """
+import numpy as np, fedcaffe, layers
+
+class Painter(fedcaffe.Adversary):
+    row: int
+
+    def trigger(self, state):
+        return layers.Stamp(np.ones((8, 8)), (np.arange(8) == self.row)[:, None])
+
+class Examiner(fedcaffe.Adversary):
+    label: int
+
+    def test_set(self, state):
+        return np.zeros((3, 1, 8, 8)), self.label
+"""
 
 
 class Sweeps(Case):
@@ -75,6 +90,21 @@ class Sweeps(Case):
         self.assertIn("=1+1 &lt;b&gt;$x_", page)
         self.assertNotIn("<b>", page)
         self.assertTrue(Path("out/figures/heat-map.pdf").is_file())
+
+    def test_a_warmup_is_scored_once_for_attacks_that_bring_no_test_of_their_own(self):
+        self.write("own.py", OWN_SCORING)
+        methods = ["dba", "neurotoxin"]
+        methods += [{"name": "own:Painter", "row": row} for row in (4, 5, 6, 7)]
+        methods += [{"name": "own:Examiner", "label": label} for label in range(4)]
+        grid = {"attack": {str(i): {"attack.method": each} for i, each in enumerate(methods)}}
+        settings = {"warmup.rounds": 2, "rounds": 3}
+        runs = fedcaffe.sweep(solver=".", grid=grid, settings=settings, workers=1).runs
+        for run, method in zip(runs, methods):
+            self.assert_same_run(run, self.train({**settings, "attack.method": method}))
+        for own in (runs[2:6], runs[6:]):
+            self.assertGreater(len({run.metrics[1]["attack_success"] for run in own}), 1)
+        # One scoring gives the very same time.
+        self.assertEqual(runs[0].metrics[:2], runs[1].metrics[:2])
 
     def test_the_last_warmup_gets_the_idle_cores_and_gives_the_same_bits(self):
         flags = {"solver": ".", "seeds": [1, 2, 3], "workers": 2, "gpu": "none"}

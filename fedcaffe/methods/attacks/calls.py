@@ -124,6 +124,12 @@ def only_scales(sending: Sending) -> bool:
     return type(sending).send is Scaling.send
 
 
+def bears_on_scores(adversary: Adversary) -> bool:
+    """Whether it may bring a trigger or test images of its own."""
+    hooks = "reserve", "trigger", "test_set"
+    return any(getattr(type(adversary), hook) is not getattr(Adversary, hook) for hook in hooks)
+
+
 def trigger_of(
     adversary: Adversary, state: MethodState, parts: int, shape: tuple[int, ...]
 ) -> Trigger | None:
