@@ -92,6 +92,8 @@ def kill_once(kind):
 
 
 if __name__ == "__main__":
+    # A shell starts background commands with Ctrl-C ignored, and the drivers would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     is_torch = choose_kind("auto").name == "torch"
     import_module(
         "fedcaffe.engines.pytorch.backend" if is_torch else "fedcaffe.engines.caffe.backend"
