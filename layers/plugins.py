@@ -29,6 +29,11 @@ def is_built_in(choice: Choice) -> bool:
     return type(choice).__module__.partition(".")[0] in ("fedcaffe", "layers")
 
 
+def overrides(choice: Choice, base: type, *methods: str) -> bool:
+    """Whether it has its own version of any of them."""
+    return any(getattr(type(choice), name) is not getattr(base, name) for name in methods)
+
+
 class PluginError(InputError, TypeError):
     """A plug-in broke one of its rules."""
 

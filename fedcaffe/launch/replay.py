@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from fedcaffe.config.project import EXPERIMENT, read_project
 from fedcaffe.config.roles import Role, without
 from fedcaffe.engines.engine import Engine
-from fedcaffe.methods.defences.calls import overrides
+from fedcaffe.methods.defences.base import Defence
 from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.spec import require
 from fedcaffe.runs.checkpoint import stored_arrays
@@ -24,7 +24,7 @@ from fedcaffe.simulation.attack import Attackers
 from fedcaffe.simulation.server import Server
 from fedcaffe.simulation.setup import Simulation, prepare
 from fedcaffe.simulation.state import DEFENCE, ServerState, Submissions
-from layers.plugins import is_built_in, modules_from
+from layers.plugins import is_built_in, modules_from, overrides
 from layers.settings import InputError
 
 log = logging.getLogger("fedcaffe")
@@ -41,7 +41,7 @@ def replay(
     require(files, f"{run.path}: has no saved updates; train with --set save_updates=true")
     project = read_project(run.path / SOLVER, run.path / EXPERIMENT, settings, data)
     simulation = prepare(project, engine)
-    if any(overrides(simulation.experiment.defence, hook) for hook in ("broadcast", "local_hooks")):
+    if overrides(simulation.experiment.defence, Defence, "broadcast", "local_hooks"):
         log.warning("A replay shows aggregation alone, and this defence also changes training")
     engine.open(simulation.workload)
     rounds: list[list[Any]] = [DEFENCE_HEADER]

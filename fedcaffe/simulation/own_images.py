@@ -17,7 +17,7 @@ from fedcaffe.nets.workload import Workload
 from layers import datasets
 from layers.batches import Examples, Source
 from layers.datasets.arrays import as_floats
-from layers.plugins import calling, modules_from
+from layers.plugins import calling, modules_from, overrides
 from layers.settings import InputError
 
 
@@ -26,8 +26,7 @@ def own_images(project: ProjectFiles, workload: Workload) -> Reserved | None:
     attack, poison = project.experiment.attack, workload.poison
     from_file = _read(attack.extra_data, workload) if attack.extra_data else None
     if poison is None:
-        kind = type(attack.method)
-        looks = (kind.check, kind.reserve) != (Adversary.check, Adversary.reserve)
+        looks = overrides(attack.method, Adversary, "check", "reserve")
         require(not looks, f"attack.method: {attack.method.name} needs a {feed.POISON} in the net")
         return from_file
     source = Source(workload.train.data, training=True)

@@ -10,7 +10,7 @@ import numpy as np
 from fedcaffe.engines.engine import Engine
 from fedcaffe.methods.defences import calls
 from fedcaffe.methods.defences.averaging import Mean
-from fedcaffe.methods.defences.base import Context, add_noise
+from fedcaffe.methods.defences.base import Context, Defence, add_noise
 from fedcaffe.methods.optimizers import SGD, advance
 from fedcaffe.methods.training import Hook
 from fedcaffe.simulation.aggregation import Decision, decide
@@ -19,6 +19,7 @@ from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.state import DEFENCE, OPTIMIZER, ServerState, Submissions
 from layers.batches import Examples
 from layers.draws import keyed_random
+from layers.plugins import overrides
 
 
 class Server:
@@ -35,25 +36,25 @@ class Server:
         self._ids = np.array(simulation.roster.cohort(simulation.roster.span(round)))
 
     def broadcast(self, state: ServerState) -> ServerState:
-        if not calls.overrides(self._defence, "broadcast"):
+        if not overrides(self._defence, Defence, "broadcast"):
             return state
         context = self._context(state, "broadcast")
         weights, own = calls.broadcast(self._defence, context, state.of(DEFENCE))
         return replace(state.owning(DEFENCE, own), weights=weights)
 
     def local_hooks(self, state: ServerState) -> dict[int, Hook]:
-        if not calls.overrides(self._defence, "local_hooks"):
+        if not overrides(self._defence, Defence, "local_hooks"):
             return {}
         return calls.local_hooks(self._defence, self._context(state, "hooks"), state.of(DEFENCE))
 
     def finalize(self, state: ServerState) -> np.ndarray:
-        if not calls.overrides(self._defence, "finalize"):
+        if not overrides(self._defence, Defence, "finalize"):
             return state.weights
         return calls.finalize(self._defence, self._context(state, "finalize"), state.of(DEFENCE))
 
     def voters(self, state: ServerState) -> Iterable[np.ndarray]:
         """`state` has the model that `finalize` gave."""
-        if not calls.overrides(self._defence, "voters"):
+        if not overrides(self._defence, Defence, "voters"):
             return ()
         return calls.voters(self._defence, self._context(state, "voters"), state.of(DEFENCE))
 

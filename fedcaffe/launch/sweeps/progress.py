@@ -13,6 +13,7 @@ from typing import Callable, Collection, Iterator, Mapping, TypeVar
 
 from fedcaffe.launch.sweeps.jobs import Executor, Job
 from fedcaffe.runs.alike import kind_of
+from fedcaffe.runs.records import METRICS
 
 log = logging.getLogger("fedcaffe")
 
@@ -88,7 +89,7 @@ class Bar:
 def _last_recorded_round(folder: Path) -> int:
     """Not from the checkpoint, which Windows cannot replace while it is being read."""
     try:
-        rows = (folder / "metrics.csv").read_bytes()
+        rows = (folder / METRICS).read_bytes()
     except OSError:  # A damaged folder is for its run to report.
         return 0
     return max(map(int, re.findall(rb"\n(\d+),", rows)), default=0)

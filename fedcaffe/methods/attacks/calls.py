@@ -21,7 +21,7 @@ from fedcaffe.methods.network import as_examples
 from fedcaffe.methods.state import MethodState, copied, own_copy, with_state
 from fedcaffe.methods.training import Hook, Training
 from layers.batches import Examples
-from layers.plugins import Call, Choice, PluginError, calling, is_built_in
+from layers.plugins import Call, Choice, PluginError, calling, is_built_in, overrides
 from layers.poison import checked_stamp
 from layers.settings import InputError
 from layers.triggers import Stamp, Stamps, Trigger
@@ -126,8 +126,7 @@ def only_scales(sending: Sending) -> bool:
 
 def bears_on_scores(adversary: Adversary) -> bool:
     """Whether it may bring a trigger or test images of its own."""
-    hooks = "reserve", "trigger", "test_set"
-    return any(getattr(type(adversary), hook) is not getattr(Adversary, hook) for hook in hooks)
+    return overrides(adversary, Adversary, "reserve", "trigger", "test_set")
 
 
 def trigger_of(

@@ -47,10 +47,6 @@ def _may_overflow(updates: np.ndarray, context: Context) -> bool:
     return not all(norms(matrix).max() < _HUGE for matrix in given if matrix is not None)
 
 
-def overrides(defence: Defence, method: str) -> bool:
-    return getattr(type(defence), method) is not getattr(Defence, method)
-
-
 def broadcast(
     defence: Defence, context: Context, state: MethodState
 ) -> tuple[np.ndarray, MethodState]:
