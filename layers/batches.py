@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
 from typing import Any, Iterable, Iterator, List, Literal, NamedTuple, Optional, Sequence, Tuple
 
@@ -65,6 +66,8 @@ class DataSettings(Settings):
     """Pad each training image with this many black pixels, and crop it back at random."""
     crop_size: int = Field(default=0, ge=0)
     """Cut a square of this side from each image: at random in training, else from the centre."""
+    mean: Optional[List[float]] = None
+    """A stored image's mean, flat. A crop or a flip is made up for it: see Caffe's `mean_file`."""
     seed: Optional[int] = Field(default=None, ge=0, le=MAX_SEED)
     """Fixes the partition and batch order. By default the experiment's seed, or 0 without one."""
     format1: bool = False
@@ -124,6 +127,7 @@ class Source:
         self._owners = self.dataset.arrays.owners if split == "train" else ()
         self.shape = _served_shape(settings, self.images.shape[1:])
         self.centre = centre_of(self.images.shape[1:], self.shape)
+        self.mean = _mean_image(settings, self.images.shape[1:])
         if settings.holdout >= len(self.labels):
             raise InputError(f"holdout {settings.holdout} leaves none of {len(self.labels)} images")
 
@@ -244,7 +248,18 @@ class Source:
             images = _windows(padded, batch.moves // 2, self.shape[1:])
         flips = batch.moves % 2 == 1
         images[flips] = images[flips][..., ::-1]
+        if self.mean is not None and self.training:
+            is_own = batch.indices < len(self.labels)
+            images[is_own] += self._mean_offsets(batch.moves[is_own])
         return Examples(images, labels)
+
+    def _mean_offsets(self, moves: np.ndarray) -> np.ndarray:
+        """What makes subtracting the mean's centre the same as subtracting it before each move."""
+        assert self.mean is not None
+        means = np.broadcast_to(self.mean, (len(moves), *self.mean.shape))
+        moved = _windows(means, moves // 2, self.shape[1:])
+        moved[moves % 2 == 1] = moved[moves % 2 == 1][..., ::-1]
+        return np.asarray(self.mean[self.centre] - moved)
 
 
 def _served_shape(settings: DataSettings, stored: tuple[int, ...]) -> tuple[int, ...]:
@@ -256,6 +271,16 @@ def _served_shape(settings: DataSettings, stored: tuple[int, ...]) -> tuple[int,
     if side and side > min(stored[1:]):
         raise InputError(f"crop_size {side} is larger than the images, which are {stored}")
     return (stored[0], side, side) if side else stored
+
+
+def _mean_image(settings: DataSettings, stored: tuple[int, ...]) -> np.ndarray | None:
+    if settings.mean is None:
+        return None
+    if len(stored) != 3 or len(settings.mean) != math.prod(stored):
+        raise InputError(f"the mean has {len(settings.mean)} values, and an image is {stored}")
+    if settings.crop_padding:
+        raise InputError("crop_padding would move images against their mean; use crop_size")
+    return np.array(settings.mean, np.float32).reshape(stored)
 
 
 def centre_of(whole: Sequence[int], part: Sequence[int]) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -118,6 +119,32 @@ def python(*arguments, executable=sys.executable, **options):
     return subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=600, **options
     )
+
+
+def each(cases):
+    """Makes a test of each case, which workers can share as they cannot a loop of `subTest`."""
+
+    class Expanded:
+        def __init__(self, test):
+            self._test = test
+
+        def __set_name__(self, owner, name):
+            delattr(owner, name)
+            for number, case in enumerate(cases):
+                arguments = case if isinstance(case, tuple) else (case,)
+                label = re.sub(r"\W+", "_", str(arguments[0]).rpartition(":")[2])[:40].strip("_")
+                label += f"_{number}" * hasattr(owner, f"{name}_{label}")
+                setattr(owner, f"{name}_{label}", _with_arguments(self._test, arguments))
+
+    return Expanded
+
+
+def _with_arguments(test, arguments):
+    def run(self):
+        test(self, *arguments)
+
+    vars(run).update(vars(test))  # With its marks.
+    return run
 
 
 class Case(unittest.TestCase):

@@ -47,7 +47,8 @@ def with_our_layers(net: NetFile, in_phase: InPhase, poisons: bool) -> tuple[Net
         except InputError as error:
             raise InputError(f"{place}: layer '{layer.name}': {error}") from error
         placed += [(each, place) for each in added]
-        notices += _notices(layer.transform_param, phase)
+        if phase == TEST and layer.transform_param.mirror:
+            notices.append("Test images are not mirrored, though Caffe would")
     for layer, place in zip(net.message.layer, net.places):
         if layer.type not in _SECTIONS:
             placed.append((layer, place))
@@ -93,7 +94,7 @@ def _split(layer: Message, net_path: Path) -> dict[str, Any]:
         size = [section.new_height, section.new_width]
         split.update(prefix=os.path.join(base, section.root_folder), colour=section.is_color)
         return {**split, "size": size if any(size) else None}
-    is_colour = transform.force_color or section.force_encoded_color
+    is_colour = transform.force_color  # Caffe 1.0 never reads `force_encoded_color`.
     return {**split, "colour": is_colour if is_colour or transform.force_gray else None}
 
 
@@ -112,19 +113,38 @@ def _layers(
     clean = [f"clean_{top}" for top in own.top] if poisons else raw
     settings = {"batch_size": _section(own).batch_size, "crop_size": transform.crop_size}
     settings.update({"flip": transform.mirror} if phase == TRAIN else {})
+    if phase == TRAIN and transform.mean_file and (transform.mirror or transform.crop_size):
+        settings["mean"] = _in_pixels(_mean_image(transform, net_path), transform.mean_file)
     yield ours(own.name, feed.DATA, [], clean, caffe=splits, **settings)
     if poisons:
         yield ours("poison", feed.POISON, clean, raw, part=None)
     if own.type != "HDF5Data":
         require(transform.scale > 0, f"scale must be above 0, not {transform.scale:g}")
-        mean = [float(f"{value / 255:.7g}") for value in _mean(transform, net_path)]
+        mean = _mean(transform, net_path)
         std = float(f"{1 / 255 / transform.scale:.7g}")
         yield ours("normalize", feed.NORMALIZE, raw[:1], [inputs], mean=mean, std=std)
 
 
 def _mean(transform: Message, net_path: Path) -> list[float]:
+    """What is subtracted from an image that is cut from the centre, and not mirrored."""
     if not transform.mean_file:
-        return list(transform.mean_value or [0])
+        return _in_pixels(np.array(transform.mean_value or [0]), "mean_value")
+    mean = _mean_image(transform, net_path)
+    if transform.crop_size:
+        mean = mean[centre_of(mean.shape[1:], [transform.crop_size] * 2)]
+    return _in_pixels(mean, transform.mean_file)
+
+
+def _in_pixels(mean: np.ndarray, name: str) -> list[float]:
+    """Flat, and from 0 to 1."""
+    require(
+        0 < mean.size <= _LARGEST_MEAN,
+        f"{name}: has {mean.size:,} values, and the limit is {_LARGEST_MEAN:,}; use mean_value",
+    )
+    return [float(f"{value / 255:.7g}") for value in mean.ravel().tolist()]
+
+
+def _mean_image(transform: Message, net_path: Path) -> np.ndarray:
     require(not transform.mean_value, "give either mean_file or mean_value")
     path = _base_of(transform.mean_file, net_path) / transform.mean_file
     require(path.is_file(), f"its mean_file {transform.mean_file} is not there")
@@ -133,18 +153,4 @@ def _mean(transform: Message, net_path: Path) -> list[float]:
         mean = mean.reshape(mean.shape[-3:])
     except (DecodeError, ValueError) as error:
         raise InputError(f"{path}: cut off, or no BlobProto of one image ({error})") from error
-    if transform.crop_size:
-        mean = mean[centre_of(mean.shape[1:], [transform.crop_size] * 2)]
-    fits = 0 < mean.size <= _LARGEST_MEAN
-    require(
-        fits,
-        f"{path}: has {mean.size:,} values, and the limit is {_LARGEST_MEAN:,}; use mean_value",
-    )
-    return list(np.ravel(mean).tolist())
-
-
-def _notices(transform: Message, phase: int) -> list[str]:
-    if phase == TEST:
-        return ["Test images are not mirrored, though Caffe would"] * transform.mirror
-    moves = bool(transform.mean_file and (transform.mirror or transform.crop_size))
-    return ["The centre of mean_file is subtracted, however an image is cut or mirrored"] * moves
+    return mean

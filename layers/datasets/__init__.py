@@ -6,9 +6,10 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from layers.cache_folder import cache_folder
 from layers.datasets import caffe_sources, folders, format1_folders, functions, npz, tables
 from layers.datasets.arrays import Dataset, Found
-from layers.datasets.cache import cache_folder, decode_once, is_decoded, open_decoded
+from layers.datasets.cache import decode_once, is_decoded, open_decoded
 from layers.datasets.download import fetch, repair
 from layers.datasets.functions import remembering
 from layers.datasets.known import KNOWN, Known, refuse_another_set

@@ -21,6 +21,11 @@ MAX_LABEL = 2**24
 Size = Optional[Tuple[int, int]]
 
 
+def without_spelling(name: str) -> str:
+    """A name without its case, its width and any last full stop."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+
+
 class Names(NamedTuple):
     """Each is empty where the data has no such names."""
 
@@ -33,7 +38,7 @@ class Names(NamedTuple):
         for names in self:
             firsts: dict[str, str] = {}
             for name in names:
-                plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+                plain = without_spelling(name)
                 if firsts.setdefault(plain, name) != name:
                     yield firsts[plain], name
 
@@ -118,6 +123,12 @@ def as_inputs(where: object, values: np.ndarray) -> np.ndarray:
     if values.dtype != np.uint8:
         with np.errstate(over="ignore"):
             return values.astype(np.float32, copy=False)
+    if values.ndim == 2:
+        raise InputError(
+            f"{where}: uint8 inputs are pixels, and rows of shape {values.shape[1:]} are no "
+            "images. Give images their height and width, and other numbers as floats. Integers "
+            "such as token ids are not served"
+        )
     if values.ndim == 3:
         return values[:, None]
     is_last = values.ndim == 4 and values.shape[3] < min(values.shape[1], 5)
@@ -135,6 +146,11 @@ def as_labels(where: object, labels: np.ndarray) -> np.ndarray:
 def as_floats(inputs: np.ndarray) -> np.ndarray:
     """As a net is given them: pixels in [0, 1], and floats as they are."""
     return np.divide(inputs, 255 if inputs.dtype == np.uint8 else 1, dtype=np.float32)
+
+
+def fingerprints(inputs: np.ndarray) -> set[int]:
+    """One for each different row. They compare within a process only."""
+    return {hash(row.tobytes()) for row in inputs}
 
 
 def checked(arrays: Arrays, place: object) -> Arrays:
@@ -161,6 +177,10 @@ def checked(arrays: Arrays, place: object) -> Arrays:
     shapes = arrays.train_images.shape[1:], arrays.test_images.shape[1:]
     if shapes[0] != shapes[1]:
         raise InputError(f"{place}: training images are {shapes[0]}, test images {shapes[1]}")
+    if not np.isin(arrays.test_labels, arrays.train_labels).any():
+        first = int(arrays.test_labels[0])
+        name = repr(arrays.names.classes[first]) if arrays.names.classes else first
+        raise InputError(f"{place}: no test label, such as {name}, is among the training labels")
     return arrays._replace(
         train_labels=arrays.train_labels.astype(np.int64),
         test_labels=arrays.test_labels.astype(np.int64),

@@ -12,23 +12,21 @@ from pathlib import Path
 from typing import Callable
 
 import numpy as np
-import pooch
 from filelock import FileLock
 
+from layers.cache_folder import cache_folder
 from layers.datasets.arrays import Arrays, Dataset, Found, Names, Size, checked
 from layers.settings import InputError
 
 _CHECKSUM = "decoded.sha256"
 _NAMES = "names.json"
+_READERS_VERSION = 2
+"""Raise it when a reader gives something else for the same file."""
 _ARRAYS = Arrays._fields[:5]
 
 
 class _Damaged(InputError):
     pass
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("FEDCAFFE_CACHE") or pooch.os_cache("fedcaffe")).absolute()
 
 
 def is_decoded(folder: Path) -> bool:
@@ -37,11 +35,20 @@ def is_decoded(folder: Path) -> bool:
 
 def open_decoded(folder: Path) -> Dataset:
     try:
-        files = [folder / f"{name}.npy" for name in _ARRAYS] + [folder / _NAMES, folder / _CHECKSUM]
-        states = [file.stat() for file in files]
-        return _mapped(folder, tuple((each.st_size, each.st_mtime_ns) for each in states))
+        return _mapped(folder, _file_states(folder))
     except (FileNotFoundError, ValueError, EOFError) as error:
         raise _Damaged(f"{folder}: this decoded copy is damaged; delete it ({error})") from error
+
+
+def _file_states(folder: Path) -> tuple[tuple[int, ...], ...]:
+    files = [folder / f"{name}.npy" for name in _ARRAYS] + [folder / _NAMES, folder / _CHECKSUM]
+    return tuple(map(_state, files))
+
+
+def _state(file: Path) -> tuple[int, ...]:
+    """What changes with a file's content. A program can set the first time back, but not both."""
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @lru_cache(maxsize=16)  # Each mapped array holds a file open, and a sweep asks for thousands.
@@ -60,14 +67,19 @@ def _is_whole(folder: Path) -> bool:
         open_decoded(folder)
     except _Damaged:
         return False
-    return True
+    return _has_its_checksum(folder, _file_states(folder))
+
+
+@lru_cache(maxsize=256)  # It reads all of the data, so once in a process will do.
+def _has_its_checksum(folder: Path, file_states: object) -> bool:
+    dataset = open_decoded(folder)
+    return checksum_of(dataset.arrays) == dataset.checksum
 
 
 def decode_once(found: Found, resize: Size) -> Dataset:
-    key = hashlib.sha256(f"{resize!r}{found.reading!a}".encode())
+    key = hashlib.sha256(f"{_READERS_VERSION}{resize!r}{found.reading!a}".encode())
     for file in found.files:
-        status = file.stat()
-        key.update(repr((os.path.abspath(file), status.st_size, status.st_mtime_ns)).encode())
+        key.update(repr((os.path.abspath(file), _state(file))).encode())
     dataset = keep(key.hexdigest(), lambda: checked(found.decode(resize), found.place))
     if resize and dataset.arrays.train_images.shape[2:] != tuple(resize):
         raise InputError(f"{found.place}: resize is for folders of image files only")

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import io
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Literal, Optional, Tuple
 
 import numpy as np
 from google.protobuf import descriptor_pb2
 from google.protobuf.message import DecodeError
-from PIL import Image
 from pydantic import PositiveInt
 
 from layers.datasets.arrays import Arrays, Found, Size, as_labels, claimed_bytes
-from layers.datasets.images import read_image
+from layers.datasets.opencv_images import decoded
 from layers.messages import message_classes
 from layers.settings import InputError, Settings, suggest
 from layers.yaml_text import read_text
@@ -79,8 +77,12 @@ def _read(split: Split) -> tuple[np.ndarray, np.ndarray]:
         return _from_hdf5(split)
     if split.type == "Data":
         return _stacked(split, _from_lmdb(split))
-    listed = _listed(split)
-    return _stacked(split, ((f, _as_opencv(read_image(f), split), label) for f, label in listed))
+    return _stacked(split, _from_list(split))
+
+
+def _from_list(split: Split) -> Iterator[_Item]:
+    for file, label in _listed(split):
+        yield file, decoded(file.read_bytes(), file, split.colour is not False, split.size), label
 
 
 def _stacked(split: Split, items: Iterable[_Item]) -> tuple[np.ndarray, np.ndarray]:
@@ -93,19 +95,6 @@ def _stacked(split: Split, items: Iterable[_Item]) -> tuple[np.ndarray, np.ndarr
         images.append(image)
         labels.append(label)
     return np.array(images), np.array(labels)
-
-
-def _as_opencv(colours: np.ndarray, split: Split) -> np.ndarray:
-    """Blue comes first, and resizing does not smooth."""
-    from scipy.ndimage import zoom  # Slow to import.
-
-    image = colours[::-1]
-    if split.colour is False:
-        image = np.asarray(Image.fromarray(colours.transpose(1, 2, 0)).convert("L"))[None]
-    if split.size is None:
-        return image
-    factors = np.divide((len(image), *split.size), image.shape)
-    return np.asarray(zoom(image, factors, order=1, mode="nearest", grid_mode=True))
 
 
 def _datum_class() -> Any:
@@ -132,17 +121,17 @@ def _from_lmdb(split: Split) -> Iterator[_Item]:
             with database.begin() as reading:
                 for key, content in reading.cursor():
                     datum = parse(content)
-                    yield f"{split.source}: {key!r}", _values(datum, split), datum.label
+                    where = f"{split.source}: {key!r}"
+                    yield where, _values(datum, split, where), datum.label
+    except InputError:
+        raise
     except (lmdb.Error, DecodeError, OSError, ValueError) as error:
         raise InputError(f"{split.source}: cut off, or no LMDB of Datums ({error})") from error
 
 
-def _values(datum: Any, split: Split) -> np.ndarray:
+def _values(datum: Any, split: Split, where: str) -> np.ndarray:
     if datum.encoded:
-        image = Image.open(io.BytesIO(datum.data))
-        colour = image.mode != "L" if split.colour is None else split.colour
-        colours = np.asarray(image.convert("RGB")).transpose(2, 0, 1)
-        return _as_opencv(colours, split.model_copy(update={"colour": colour}))
+        return decoded(datum.data, where, split.colour)
     if split.colour is not None:
         raise ValueError("force_color and force_gray are for encoded images")
     # Floats are on the scale of pixels, as the layer's mean and scale are.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import contextmanager
 from typing import Any, Iterator, Mapping
 
@@ -16,15 +17,20 @@ from layers.datasets.arrays import (
     as_labels,
     checked,
     claimed_bytes,
+    fingerprints,
 )
 from layers.datasets.cache import checksum_of, keep
 from layers.datasets.images import eight_bit
+from layers.datasets.items import in_order, items_of
 from layers.draws import seeded
 from layers.plugins import load_callable, raised
 from layers.settings import InputError
+from layers.user_code.reads import listening
 
-_FORMS = "(inputs, labels), (inputs, labels, owners), or a Dataset of such items"
+_FORMS = "(inputs, labels), (inputs, labels, owners), or a Dataset or DataLoader of such items"
 _READ_TWICE = 20
+_SUSPECT_SHARE = 0.1
+log = logging.getLogger("fedcaffe")
 
 _remembered: list[dict[Any, Dataset]] = []
 
@@ -48,29 +54,47 @@ def load(name: str, root: str | None, resize: Size) -> Dataset:
 
 
 def _arrays(name: str, arguments: Mapping[str, str], resize: Size) -> Arrays:
-    place, splits = f"dataset {name}", []
-    for split in ("train", "test"):
-        try:
-            function = load_callable(name)
-            with seeded(0):  # Both calls then make the same random split.
-                inputs, labels, *owners = _columns(function(split=split, **arguments), resize)
-        except InputError as error:
-            raise InputError(f"{place}, split '{split}': {error}") from error
-        except (Exception, SystemExit) as error:
-            raise InputError(f"{place}, split '{split}': it {raised(error)}") from error
-        splits.append((as_inputs(place, inputs), as_labels(place, labels), owners))
-    (*train, owners), (*test, _) = splits
+    place = f"dataset {name}"
+    *train, owners = _split(name, "train", arguments, resize)
+    *test, _ = _split(name, "test", arguments, resize)
+    tested = fingerprints(test[0])
+    if shared := sum(row in tested for row in fingerprints(train[0])):
+        # Rows can repeat by nature, but then a second call gives the same ones.
+        again = _split(name, "test", arguments, resize)[0]
+        if fingerprints(again) != tested:
+            raise InputError(
+                f"{place}: its splits overlap in {shared:,} inputs, and differ from call to call. "
+                "Give its generator a fixed seed, and make that generator inside the function"
+            )
+        if shared > _SUSPECT_SHARE * len(tested) and len(tested) == len(test[0]):
+            log.warning("%s: %d of its test inputs are training inputs too", place, shared)
     arrays = Arrays._make([*train, *test, *Arrays._field_defaults.values()])
     if resize and arrays.train_images.shape[2:] != tuple(resize):
         raise InputError(f"{place}: resize is for PIL images only")
     return checked(arrays.owned_by(owners[0].reshape(-1).tolist()) if owners else arrays, place)
 
 
+def _split(name: str, split: str, arguments: Mapping[str, str], resize: Size) -> list[Any]:
+    """Its inputs, its labels, and a list that holds any owners."""
+    place = f"dataset {name}"
+    try:
+        function = load_callable(name)
+        # Both calls then make the same random split. The data has a checksum of its own.
+        with seeded(0), listening(None):
+            inputs, labels, *owners = _columns(function(split=split, **arguments), resize)
+    except InputError as error:
+        raise InputError(f"{place}, split '{split}': {error}") from error
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{place}, split '{split}': it {raised(error)}") from error
+    return [as_inputs(place, inputs), as_labels(place, labels), owners]
+
+
 def _columns(given: Any, resize: Size) -> list[np.ndarray]:
+    given = in_order(given) if isinstance(given, Mapping) else items_of(given)
     if isinstance(given, (tuple, list)) and len(given) in (2, 3):
         return [np.asarray(column) for column in given]
     is_indexed = hasattr(given, "__len__") and hasattr(given, "__getitem__")
-    if isinstance(given, (Mapping, np.ndarray, str)) or not (is_indexed or np.iterable(given)):
+    if isinstance(given, (np.ndarray, str)) or not (is_indexed or np.iterable(given)):
         raise InputError(f"it must give {_FORMS}, not a {type(given).__name__}")
     items = given if is_indexed else list(given)
     if not len(items):
@@ -102,6 +126,7 @@ def _stacked(items: Any, resize: Size) -> list[np.ndarray]:
 
 
 def _fields(item: Any, resize: Size) -> list[np.ndarray]:
+    item = in_order(item) if isinstance(item, Mapping) else item
     if not (isinstance(item, (tuple, list)) and len(item) in (2, 3)):
         raise InputError(f"it must give {_FORMS}, and an item is {item!r:.60}")
     values, *rest = item

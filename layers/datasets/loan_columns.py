@@ -12,6 +12,7 @@ import pandas as pd
 from layers.datasets.arrays import Arrays, Names
 from layers.datasets.table_columns import feature_of
 from layers.datasets.table_files import read_frame
+from layers.datasets.tables import Table
 from layers.settings import InputError
 
 _LABEL, _STATE = "loan_status", "addr_state"
@@ -29,16 +30,16 @@ _DIVISORS = ((1000, 10_000), (100, 100), (10, 10))
 def of_states(files: Sequence[Path]) -> Arrays:
     states = {}
     for file in files:
-        frame = pd.concat([read_frame(file, _LABEL, None)], keys=[file])
+        frame = pd.concat([read_frame(file, Table(label=_LABEL))], keys=[file])
         states[file.stem[-2:]] = pd.DataFrame({name: feature_of(frame[name]) for name in frame})
     return _split(states, files[0].parent)
 
 
 def of_whole(file: Path) -> Arrays:
-    frame = read_frame(file, _LABEL, None)
+    # Lending Club's own exports end with lines of totals.
+    frame = read_frame(file, Table(label=_LABEL), has_notes=True)
     if _STATE not in frame:
         raise InputError(f"{file}: has no column '{_STATE}'")
-    # Lending Club's own exports end with lines of totals.
     frame = frame.dropna(subset=[_STATE, _LABEL])
     kept = frame.columns[~frame.columns.str.fullmatch(_LEFT_OUT)].drop(_STATE)
     prepared = pd.DataFrame({name: _prepared(frame[name]) for name in kept})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import List, Optional
+from typing import List, Literal, Optional
 
 from pydantic import Field, model_validator
 
@@ -11,7 +11,7 @@ from layers.datasets.arrays import Arrays, Found, Size
 from layers.datasets.folders import visible
 from layers.settings import InputError, Settings
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
+SUFFIXES = (".csv", ".tsv", ".txt", ".data", ".test", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
 
 
 class Table(Settings):
@@ -24,7 +24,11 @@ class Table(Settings):
     drop: List[str] = []
     """Columns to leave out. Every other one must hold numbers."""
     missing: Optional[float] = None
-    """The number that fills a gap. Without it, a gap is refused."""
+    """The number that fills a gap or an infinity. Without it, they are refused."""
+    columns: Optional[List[str]] = None
+    """The columns' names, in order, for a file that has no header."""
+    decimal: Optional[Literal[".", ","]] = None
+    """The decimal sign. The other then marks thousands. By default the file's numbers tell."""
     test_share: Optional[float] = Field(default=None, gt=0, lt=1)
     """The share of a single file's rows that are for testing. By default 0.2."""
 
@@ -60,7 +64,18 @@ def find(path: Path | None, table: Table) -> Found:
 
 
 def _splits(folder: Path) -> list[Path]:
-    named = {
-        file.name.lower().partition(".")[0]: file for file in visible(folder) if is_table(file)
-    }
-    return [named["train"], named["test"]] if {"train", "test"} <= set(named) else []
+    """The files named train and test, or else a pair such as `adult.data` and `adult.test`."""
+    files = [file for file in visible(folder) if is_table(file)]
+    train, test = ([file for file in files if _stem(file) == name] for name in ("train", "test"))
+    if not (train and test):
+        train, test = ([f for f in files if f.suffix.lower() == end] for end in (".data", ".test"))
+    for found in (found for found in (train, test) if len(found) > 1):
+        names = " and ".join(file.name for file in found)
+        raise InputError(f"{folder}: has {names}; move away the one that is not to be read")
+    return [*train, *test] if train and test else []
+
+
+def _stem(file: Path) -> str:
+    """Its name without a table's suffix alone, so that `train.old.csv` is not `train`."""
+    name = file.name.lower()
+    return next(name[: -len(suffix)] for suffix in SUFFIXES if name.endswith(suffix))

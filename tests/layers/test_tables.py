@@ -97,18 +97,15 @@ class Tables(Case):
             "train.csv: row 2 has 'forty' in column 'age'; that is no number": TEXT.replace(
                 "45", "forty"
             ),
-            "row 1 has '1,500' in column 'income'": TEXT.replace("1.5", '"1,500"'),
-            "'1.000' in column 'income'": TEXT.replace(",", ";")
-            .replace(".", ",")
-            .replace("1e3", "1.000"),
-            "row 3 has 'inf' in column 'income'; that is too large": TEXT.replace("1e3", "inf"),
+            "row 3 has 'inf' in column 'income'; table.missing": TEXT.replace("1e3", "inf"),
+            "row 3 has '1e.50' in column 'income'; that is too large": TEXT.replace("1e3", "1e50"),
             "row 2 has '0.5' in column 'outcome'; labels must be whole": numbers.replace(
                 "bad", "0.5"
             ),
             "row 2 has 'bad' in column 'outcome'; labels must be whole": numbers,
             "row 2 has a gap in column 'outcome'": TEXT.replace("bad", ""),
             "row 1 has a gap in column 'city'": TEXT.replace("NA", ""),
-            "label column 'outcome'; did you mean 'Outcome'": TEXT.replace("outcome", "Outcome"),
+            "label column 'outcome'; did you mean 'outcomes'": TEXT.replace("outcome", "outcomes"),
             "no column 'colour'; did you mean 'color'": TEXT.replace("colour", "color"),
             "two columns named 'age'": TEXT.replace("income", "age"),
             "a column has no name": TEXT.replace("age", ""),

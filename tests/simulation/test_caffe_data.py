@@ -14,7 +14,7 @@ import fedcaffe
 from fedcaffe.nets.caffemodel import fill_blob
 from fedcaffe.nets.schema import pb
 from fedcaffe.simulation.network import EngineNetwork
-from tests.support import BODY, ENGINE, LOSS, SOLVER, Case, caffe, final_weights, tiny_arrays
+from tests.support import BODY, ENGINE, LOSS, SOLVER, Case, caffe, each, final_weights, tiny_arrays
 
 ARRAYS = tiny_arrays(side=11, channels=3)
 EXPERIMENT = """\
@@ -27,6 +27,7 @@ layers:
   poison: {target: 2, per_batch: 3, trigger: {size: [1, 2], gap: [1, 1]}}
 """
 LMDB = 'data_param { source: "examples/SPLIT_lmdb" batch_size: 8 backend: LMDB }'
+ODD = LMDB.replace("_lmdb", "_odd")
 LISTED = (
     'image_data_param { source: "examples/SPLIT.txt" root_folder: "examples/" batch_size: 8 %s }'
 )
@@ -35,10 +36,25 @@ SCALED = "transform_param { scale: 0.004 %s }"
 MEAN_FILE = 'mean_file: "examples/mean.binaryproto"'
 
 
-def as_png(image):
+def encoded(pixels, kind="PNG", **options):
     stream = io.BytesIO()
-    Image.fromarray(image.transpose(1, 2, 0)).save(stream, "PNG")
+    Image.fromarray(pixels).save(stream, kind, **options)
     return stream.getvalue()
+
+
+def as_png(image):
+    return encoded(image.transpose(1, 2, 0))
+
+
+def odd_images():
+    pixels, turned = np.random.RandomState(0).randint(0, 256, (8, 10, 4), np.uint8), Image.Exif()
+    turned[274] = 6
+    return {
+        "16-bit PNG": encoded(pixels[..., 0].astype(np.uint16) * 251),
+        "rotated JPEG": encoded(pixels[..., :3], "JPEG", exif=turned, subsampling=0),
+        "RGBA": encoded(pixels),
+        "grey": encoded(pixels[..., 0]),
+    }
 
 
 def write_sources():
@@ -146,6 +162,53 @@ class OwnLayers(Case):
                     )
                 }
         self.assertEqual(len(seen), 18)
+
+    def test_the_mean_file_is_subtracted_before_a_training_crop_or_mirror(self):
+        self.use("Data", LMDB + SCALED % f"{MEAN_FILE} crop_size: 8 mirror: true")
+        simulation, engine = self.simulation(solver=self.SOLVER)
+        batch, network = next(simulation.source.batches(0)), EngineNetwork(simulation, engine, 1)
+        images = simulation.source.examples(batch).images
+        found = network.forward(simulation.initial_weights(), images, ["data"])["data"]
+        centred = (ARRAYS["x_train"] - ARRAYS["x_train"].mean(axis=0))[batch.indices] * 0.004
+        for image, whole in zip(found, centred):
+            crops = np.array([whole[:, y : y + 8, x : x + 8] for y, x in np.ndindex(4, 4)])
+            gaps = np.abs(np.concatenate([crops, crops[..., ::-1]]) - image)
+            self.assertLess(gaps.max(axis=(1, 2, 3)).min(), 1e-5)
+
+    def store_everywhere(self, content):
+        """The same image file in each source of both splits."""
+        for split in ("train", "test"):
+            with lmdb.open(f"examples/{split}_odd") as database, database.begin(write=True) as to:
+                for row in range(100):
+                    datum = pb.Datum(label=row % 4, data=content, encoded=True)
+                    to.put(b"%08d" % row, datum.SerializeToString())
+            self.write(f"examples/{split}.txt", "".join(f"odd.img {n % 4}\n" for n in range(100)))
+        Path("examples/odd.img").write_bytes(content)
+
+    @each(
+        [
+            ("16-bit PNG", "Data", ODD + "transform_param { force_gray: true }"),
+            ("rotated JPEG", "Data", ODD + "transform_param { force_color: true }"),
+            ("rotated JPEG", "Data", ODD),
+            ("rotated JPEG", "ImageData", LISTED % "is_color: false"),
+            ("RGBA", "Data", ODD),
+            ("RGBA", "ImageData", LISTED % ""),
+            ("grey", "Data", ODD.replace("8", "8 force_encoded_color: true")),
+        ]
+    )
+    @unittest.skipUnless(ENGINE == "caffe", "the stand-in has no data layers")
+    def test_an_odd_image_has_caffes_values(self, name, kind, sections):
+        self.store_everywhere(odd_images()[name])
+        self.use(kind, sections)
+        found = self.first_test_batch()[0]
+        expected = caffe.Net("examples/net.prototxt", caffe.TEST)
+        expected.forward()
+        np.testing.assert_allclose(found, expected.blobs["data"].data, atol=1e-3)
+
+    def test_sixteen_bits_that_caffe_would_misread_are_refused(self):
+        self.store_everywhere(odd_images()["16-bit PNG"])
+        self.use("Data", ODD)
+        self.assert_refused(["check", "--solver", self.SOLVER], "over 8 bits", "force_gray")
 
     def test_from_another_folder_then_a_resume_and_a_repeat(self):
         self.use("Data", LMDB + SCALED % f"{MEAN_FILE} crop_size: 9 mirror: true")
