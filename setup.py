@@ -17,6 +17,7 @@ setup(
     package_dir={"fedcaffe.prototxt": "prototxt"},
     package_data={
         "fedcaffe": ["py.typed"],
+        "fedcaffe.config": ["first_defaults.json"],
         "fedcaffe.nets": ["schema.txt"],
         "fedcaffe.prototxt": ["*/*.prototxt", "*/*.yaml", "*/*.safetensors", "*/*.csv"],
         "fedcaffe.runs.report": ["*.html"],
@@ -51,7 +52,7 @@ setup(
         "tqdm>=4.60",
         # Not on older Pythons, so that installing leaves a Caffe environment alone.
         "torch>=2.9; python_version >= '3.10'",
-        "llvmlite>=0.45; python_version >= '3.10'",
+        "llvmlite>=0.46; python_version >= '3.10'",
     ],
     extras_require={
         "parquet": ["pyarrow>=12"],

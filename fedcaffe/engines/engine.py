@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import sys
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Sequence
 
 import numpy as np
@@ -15,7 +14,7 @@ from fedcaffe.engines.kind import Kind, Place
 from fedcaffe.engines.processes import Local, share_out
 from fedcaffe.engines.pytorch.kind import PyTorch
 from fedcaffe.engines.tasks import Inspection, Request, Task, Trained
-from fedcaffe.engines.worker import Worker
+from fedcaffe.engines.worker import Habits, Worker
 from fedcaffe.errors import RunError
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.graph import Probe
@@ -23,6 +22,7 @@ from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import Spec, Unsupported, require
 from fedcaffe.nets.workload import Workload
 from layers.settings import InputError, suggest
+from layers.user_code.study import UserCode
 
 log = logging.getLogger("fedcaffe")
 
@@ -80,13 +80,13 @@ class Engine:
     def _host(self, alone: bool) -> Any:
         return self.kind.host(partial(Worker, self.kind), alone, bool(self.gpus))
 
-    def prober(self, folders: Sequence[Path]) -> Probe:
+    def prober(self, code: UserCode) -> Probe:
         def probe(layer: Message, bottoms: Sequence[Shape]) -> Spec:
             self.kind.check_layer(layer, bottoms)
             # What aborts must not take the driver with it.
             self._prober = self._prober or self._host(alone=not self.kind.aborts)
             try:
-                spec: Spec = self._prober.call("probe", layer.SerializeToString(), bottoms, folders)
+                spec: Spec = self._prober.call("probe", layer.SerializeToString(), bottoms, code)
             except RunError as error:
                 raise Unsupported(f"Caffe could not set it up: {error}") from error
             return spec
@@ -110,7 +110,8 @@ class Engine:
         self._stacked = bool(workload.stack if self._stack is None else self._stack)
         self._takes_cohorts = self._stacked or on_gpu
         placed = list(zip(self._hosts, self._places))
-        share_out(self._hosts, placed, lambda _, pair: self._open(workload, *pair))
+        with workload.code:
+            share_out(self._hosts, placed, lambda _, pair: self._open(workload, *pair))
 
     def _place_workers(self, found: int) -> None:
         if self.gpus is None and self.kind.prefers_gpus:
@@ -128,7 +129,8 @@ class Engine:
         self.device = f"gpu {','.join(map(str, gpus))}" if gpus else "cpu"
 
     def _open(self, workload: Workload, host: Any, gpu: int | None) -> None:
-        host.call("use_folders", workload.folders)  # First, as it may hold a user's classes.
+        if not isinstance(host, Local):
+            host.call("use_code", workload.code)  # First, as the workload may hold its classes.
         sharers = self._sharers * self._places.count(gpu)
         host.call("open", workload, Place(gpu, self._stacked, sharers))
 
@@ -151,7 +153,13 @@ class Engine:
                 loaded.add(host)
             return host.call(method, job, *options)
 
-        return share_out(self._hosts, jobs, work)
+        assert self._workload is not None
+        with self._workload.code:
+            return share_out(self._hosts, jobs, work)
+
+    def habits(self) -> list[Habits]:
+        """What the user's code has done in each worker since it began."""
+        return [host.call("habits") for host in self._hosts]
 
     def train(self, weights: np.ndarray, tasks: Sequence[Task], on_device: bool = False) -> Trained:
         """With `on_device`, the matrices stay tensors where one device in this process has all."""

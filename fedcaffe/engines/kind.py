@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from contextlib import ExitStack
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any, Callable, ContextManager, NamedTuple, Sequence
 
 from fedcaffe.engines.tasks import Backend
-from fedcaffe.nets.architecture import Architecture
+from fedcaffe.nets.architecture import Architecture, ModuleRequest
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.workload import Workload
@@ -42,9 +42,7 @@ class Kind(ABC):
         """Refuse a layer outside the table that it could not set up either."""
 
     @abstractmethod
-    def describe_module(
-        self, name: str, arguments: Mapping[str, Any], image_shape: Shape, seed: int
-    ) -> Architecture:
+    def describe_module(self, request: ModuleRequest) -> Architecture:
         """A user's `nn.Module`, or a refusal."""
 
     @abstractmethod
@@ -60,6 +58,10 @@ class Kind(ABC):
     @abstractmethod
     def start(self, exits: ExitStack) -> Any:
         """Its pycaffe."""
+
+    def isolated(self) -> ContextManager[Any]:
+        """A block that neither feels nor changes the library's global state in this process."""
+        return nullcontext()
 
     @abstractmethod
     def version(self) -> str: ...

@@ -12,7 +12,8 @@ from fedcaffe.methods.training import Hook
 from fedcaffe.nets.logits import log_softmax
 from fedcaffe.nets.solver import Rule
 from layers.batches import Holding
-from layers.draws import keyed_random
+from layers.draws import keyed_seed
+from layers.plugins import Choice
 from layers.poison import PoisonSettings
 from layers.triggers import Trigger
 
@@ -66,6 +67,11 @@ class Task:
     def replaces_loss(self) -> bool:
         return bool(self.hook and self.hook.replaces_loss)
 
+    def plugins(self) -> list[Choice]:
+        """Its trainings and its trigger, any of which may be a user's."""
+        trainings: list[Choice] = [each for each, _ in self.hook.parts] if self.hook else []
+        return trainings if self.trigger is None else [*trainings, self.trigger]
+
     def started(self, weights: np.ndarray, parameters: int) -> Task:
         """With the `start` that its hook makes of its own, or of the global `weights`."""
         if not (self.hook and self.hook.moves_start):
@@ -82,7 +88,7 @@ class Task:
         return [epoch[step % len(epoch)] for step in range(self.steps)]
 
     def seed(self, run_seed: int) -> int:
-        return int(keyed_random(run_seed, "engine", self.round, self.participant).randint(2**31))
+        return keyed_seed(run_seed, "engine", self.round, self.participant)
 
 
 class Trained(NamedTuple):
@@ -145,7 +151,7 @@ class Inspection(NamedTuple):
         gradient[np.arange(len(logits)), self.labels] -= 1
         return gradient.reshape(logits.shape)
 
-    def rows(self, rows: slice) -> Inspection:
+    def rows(self, rows: slice | list[int]) -> Inspection:
         arrays = {k: v for k, v in self._asdict().items() if isinstance(v, np.ndarray)}
         cut: dict[str, Any] = {key: values[rows] for key, values in arrays.items()}
         return self._replace(**cut)
@@ -161,5 +167,8 @@ class Backend(Protocol):
 
     def inspect(self, inspection: Inspection) -> list[np.ndarray]:
         """Each tap's gradient if it goes backward, and otherwise its values."""
+
+    def users_classes(self) -> Sequence[type]:
+        """Those of a user's module that it runs."""
 
     def close(self) -> None: ...

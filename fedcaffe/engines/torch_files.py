@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import argparse
 import io
+import pickle
+import warnings
+import zipfile
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +18,15 @@ import safetensors.numpy
 
 from layers.settings import InputError
 
-_SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8"}
+_SAFETENSORS_TYPES = {
+    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"<i{bits // 8}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"<u{bits // 8}" for bits in (8, 16, 32, 64)},
+    "BF16": "<u2",
+    "BOOL": "?",
+    "C64": "<c8",
+}
+_NEWEST_SAFE_PROTOCOL = 3
 
 
 def _torch(path: Path) -> Any:
@@ -45,7 +57,8 @@ def _load_safetensors(path: Path) -> dict[str, np.ndarray]:
         values = np.frombuffer(tensor["data"], _SAFETENSORS_TYPES[tensor["dtype"]])
         if tensor["dtype"] == "BF16":  # NumPy lacks it. It is the upper half of a float32.
             values = (values.astype(np.uint32) << 16).view(np.float32)
-        arrays[name] = values.astype(np.float32).reshape(tensor["shape"])
+        kind = np.float32 if values.dtype.kind == "f" else values.dtype
+        arrays[name] = values.astype(kind).reshape(tensor["shape"])
     return arrays
 
 
@@ -65,22 +78,42 @@ def load_arrays(path: Path) -> Any:
     def converted(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: converted(item) for key, item in value.items()}
-        return value.detach().float().numpy() if isinstance(value, torch.Tensor) else value
+        if not isinstance(value, torch.Tensor):
+            return value
+        return (value.float() if value.is_floating_point() else value).detach().numpy()
 
     try:
-        with torch.serialization.safe_globals(_harmless_types()):
+        with torch.serialization.safe_globals(_harmless_types()), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected pickle protocol")
             return converted(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:  # A damaged archive or pickle can raise nearly anything.
+        if (protocol := _pickle_protocol(path)) > _NEWEST_SAFE_PROTOCOL:
+            raise InputError(
+                f"{path}: was saved with pickle_protocol={protocol}, which PyTorch reads only in a "
+                "way that can run code. Save its state dict again without that argument, or as "
+                "safetensors"
+            ) from error
         raise InputError(
             f"{path}: damaged, or holds more than tensors and numbers ({type(error).__name__}); "
             "save model.state_dict(), not the model"
         ) from error
 
 
+def _pickle_protocol(path: Path) -> int:
+    """That of a PyTorch file, or 0 if it is too damaged to tell."""
+    with path.open("rb") as stream:
+        start = stream.read(2)
+    if start == b"PK":
+        with suppress(zipfile.BadZipFile, StopIteration), zipfile.ZipFile(path) as archive:
+            name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
+            start = archive.read(name)[:2]
+    return start[1] if len(start) == 2 and start[:1] == pickle.PROTO else 0
+
+
 def serialized(arrays: Mapping[str, np.ndarray], path: Path) -> bytes:
     """A state dict, in the format that the file's name asks for."""
     if path.suffix == ".safetensors":
-        return safetensors.numpy.save(dict(arrays))
+        return safetensors.numpy.save({key: np.array(arrays[key], order="C") for key in arrays})
     torch, stream = _torch(path), io.BytesIO()
     torch.save({key: torch.tensor(values) for key, values in arrays.items()}, stream)
     return stream.getvalue()

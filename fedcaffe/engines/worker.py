@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import random
 import traceback
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -20,14 +18,26 @@ from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.schema import pb
 from fedcaffe.nets.spec import Spec
 from fedcaffe.nets.workload import Workload
-from layers.plugins import load_class, modules_from
+from layers.draws import following
+from layers.plugins import is_built_in, load_class
+from layers.poison import Poisoner, PoisonSettings
+from layers.user_code.hidden_state import Findings, Watch
+from layers.user_code.reads import Reads
+from layers.user_code.study import UserCode, active_code
+
+
+class Habits(NamedTuple):
+    """What the user's code has done in one worker, beside its job."""
+
+    reads: Reads
+    findings: Findings
 
 
 class Worker:
     def __init__(self, kind: Kind) -> None:
         self._kind = kind
-        self._exits = ExitStack()
-        self._opened = ExitStack()
+        self._exits, self._code, self._opened = ExitStack(), ExitStack(), ExitStack()
+        self._exits.callback(self._code.close)
         self._exits.callback(self._opened.close)
         self._backend: Backend
         self._caffe = kind.start(self._exits)
@@ -41,31 +51,46 @@ class Worker:
     def versions(self) -> dict[str, str]:
         return {self._kind.name: self._kind.version()}
 
-    def probe(self, layer: bytes, bottoms: Sequence[Shape], folders: Sequence[Path]) -> Spec:
-        with modules_from(folders):
+    def probe(self, layer: bytes, bottoms: Sequence[Shape], code: UserCode) -> Spec:
+        with code, self._kind.isolated(), following(0):
             return probe_layer(self._caffe, pb.LayerParameter.FromString(layer), bottoms)
 
-    def use_folders(self, folders: Sequence[Path]) -> None:
-        self._opened.close()
-        self._opened.enter_context(modules_from(folders))
+    def use_code(self, code: UserCode) -> None:
+        """Import the user's modules from now on as the driver does. It is for a child process."""
+        self._code.close()
+        self._code.enter_context(code)
 
     def open(self, workload: Workload, place: Place) -> None:
+        self._opened.close()
         self._workload = workload
         self._user_layers = workload.train.user_layers() + workload.test.user_layers()
-        is_untraced = workload.architecture and workload.architecture.why_not_traced
-        self._runs_users_code = bool(self._user_layers or is_untraced)
+        self._watch = Watch()
         for node in self._user_layers:
-            load_class(node.attrs["module"], node.attrs["layer"])
-        self._backend = self._kind.backend(workload, place, self._opened)
+            self._watch.add(node.name, load_class(node.attrs["module"], node.attrs["layer"]))
+        has_own_trigger = workload.poison is not None and not is_built_in(workload.poison.trigger)
+        if workload.poison and has_own_trigger:
+            self._watch.add("trigger", workload.poison.trigger)
+        is_untraced = bool(workload.architecture and workload.architecture.why_not_traced)
+        self._runs_users_code = bool(self._user_layers) or is_untraced
+        self._draws_users_trigger = has_own_trigger and not _is_stamped(workload.poison)
+        with self._kind.isolated(), following(workload.seed):
+            self._backend = self._kind.backend(workload, place, self._opened)
         self._opened.callback(self._backend.close)
+        for kind in self._backend.users_classes():
+            self._watch.add(kind.__qualname__, kind)
 
     def load(self, weights: np.ndarray) -> None:
-        self._backend.load(weights)
+        with self._kind.isolated():
+            self._backend.load(weights)
 
     def train(self, tasks: Sequence[Task], on_device: bool = False) -> Trained:
         tasks = [replace(task, hook=task.hook and task.hook.copy()) for task in tasks]
-        if not self._runs_users_code:
-            return self._backend.train(tasks, on_device)
+        plugins = [each for task in tasks for each in task.plugins() if not is_built_in(each)]
+        for plugin in plugins:
+            self._watch.add(type(plugin).__qualname__, type(plugin))
+        if not (self._runs_users_code or self._draws_users_trigger or plugins):
+            with self._kind.isolated():
+                return self._backend.train(tasks, on_device)
         parts = []
         for task in tasks:
             with self._users_code(task.seed(self._workload.seed)):
@@ -73,24 +98,27 @@ class Worker:
         return Trained.joined(parts, range(len(tasks)))
 
     def logits(self, request: Request) -> np.ndarray:
-        if not self._runs_users_code:
-            return self._backend.logits(request)
-        with self._users_code(self._workload.seed):
+        has_plugin = request.trigger is not None and not is_built_in(request.trigger)
+        if self._runs_users_code or self._draws_users_trigger or has_plugin:
+            with self._users_code(self._workload.seed):
+                return self._backend.logits(request)
+        with self._kind.isolated():
             return self._backend.logits(request)
 
     def inspect(self, inspection: Inspection) -> list[np.ndarray]:
-        if not self._runs_users_code:
-            return self._backend.inspect(inspection)
         with self._users_code(self._workload.seed):
             return self._backend.inspect(inspection)
 
+    def habits(self) -> Habits:
+        code = active_code() or self._workload.code
+        return Habits(code.finder.reads, self._watch.findings())
+
     @contextmanager
     def _users_code(self, seed: int) -> Iterator[None]:
-        """Seed the global generators that users' layers draw from, and name a layer that raises."""
-        random.seed(seed)
-        np.random.seed(seed)  # noqa: NPY002
+        """Seed the global generators that users' code draws from, and name a layer that raises."""
         try:
-            yield
+            with self._kind.isolated(), following(seed):
+                yield
         except (Exception, SystemExit) as error:
             for frame, line in traceback.walk_tb(error.__traceback__):
                 for node in self._user_layers:
@@ -101,6 +129,10 @@ class Worker:
 
     def close(self) -> None:
         self._exits.close()
+
+
+def _is_stamped(poison: PoisonSettings | None) -> bool:
+    return poison is None or Poisoner(poison, training=True).has_fixed_stamps
 
 
 def _is_instance_of(candidate: Any, attrs: Any) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 
+from fedcaffe.nets.caffemodel import Blobs
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.graph import MODULE, Graph, Node, Param
 from fedcaffe.nets.spec import require
@@ -15,11 +16,26 @@ from layers.settings import suggest
 
 IMAGES = "model, its input"
 
+INTEGERS = "model, its integers"
+"""The last layer of a layout: integer buffers that a first pass left alone, but that may move."""
 _MOST_NAMED = 5
+# Arithmetic on updates needs finite values, and no module holds this one.
+_NOT_FINITE = np.float32(2.0**-100)
 
 
 def value_named(name: str) -> str:
     return f"model.{name}@0"
+
+
+class ModuleRequest(NamedTuple):
+    """Which module a run asks for."""
+
+    name: str
+    arguments: Mapping[str, Any]
+    output: int | str | None
+    """Where its logits are among the things that it returns."""
+    image_shape: Shape
+    seed: int
 
 
 class Body(NamedTuple):
@@ -31,11 +47,26 @@ class Body(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """An entry of the state dict."""
+    """An entry of the state dict, and how the float32 weight vector holds it."""
 
-    dtype: np.dtype
-    source: str | np.ndarray
-    """Its key in the layout, or the values of an integer buffer that is not federated."""
+    key: str | None
+    """Its key in the layout. None is for a constant that float32 could not hold."""
+    first: np.ndarray
+    """Its values as the module was made."""
+
+    def encoded(self, values: np.ndarray) -> np.ndarray:
+        """The values as float32, with a stand-in for each that is still as infinite as it began."""
+        if self.first.dtype.kind != "f" or np.isfinite(self.first).all():
+            return values.astype(np.float32, copy=False)
+        is_same = (values == self.first) | (np.isnan(values) & np.isnan(self.first))
+        return np.where(is_same & ~np.isfinite(self.first), _NOT_FINITE, values).astype(np.float32)
+
+    def decoded(self, values: np.ndarray) -> np.ndarray:
+        if self.first.dtype.kind != "f":
+            return np.asarray(np.round(values), self.first.dtype)
+        if np.isfinite(self.first).all():
+            return values
+        return np.where((values == _NOT_FINITE) & ~np.isfinite(self.first), self.first, values)
 
 
 @dataclass(frozen=True)
@@ -47,11 +78,30 @@ class Architecture:
     layout: Layout
     stored: Mapping[str, Stored]
     why_not_traced: str | None
+    gives_probabilities: bool
+    is_random_in_testing: bool
+    identity: Mapping[str, Any]
+    """What it computes, whatever its weights: see `is_same_module`."""
 
     def how_it_runs(self) -> str:
+        way = f"as it is, without the fast paths, since {self.why_not_traced}"
         if self.why_not_traced is None:
-            return f"traced into {len(self.bodies[0].nodes)} layers, with the fast paths"
-        return f"as it is, without the fast paths, since {self.why_not_traced}"
+            way = f"traced into {len(self.bodies[0].nodes)} layers, with the fast paths"
+        if self.gives_probabilities:
+            way += ". It gives probabilities, so the loss and the scores take their logits"
+        if self.is_random_in_testing:
+            way += ". It is random in testing too"
+        return way
+
+    def is_same_module(self, identity: Mapping[str, Any]) -> bool:
+        """Whether a run's recorded identity is this module's. Processors round differently."""
+        own = self.identity
+        if identity["versions"] == own["versions"] and identity["steps"] != own["steps"]:
+            return False
+        found, expected = np.array(own["outputs"]), np.array(identity["outputs"])
+        if found.shape != expected.shape:
+            return False
+        return bool(np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected))
 
     def logits_shape(self, phase: int) -> Shape:
         return self.bodies[phase].shapes[self.bodies[phase].logits]
@@ -73,19 +123,21 @@ class Architecture:
         return Graph(nodes, {**graph.shapes, **shapes}, {**graph.params, **self.params})
 
     def state_dict(self, weights: np.ndarray) -> dict[str, np.ndarray]:
-        state = {}
-        for name, (dtype, source) in self.stored.items():
-            values = self.layout.entries[source].of(weights) if isinstance(source, str) else source
-            state[name] = values if dtype.kind == "f" else np.asarray(np.round(values), dtype)
-        return state
+        entries = self.layout.entries
+        return {
+            name: each.first if each.key is None else each.decoded(entries[each.key].of(weights))
+            for name, each in self.stored.items()
+        }
 
     def weights_of(self, state: Mapping[str, np.ndarray], where: object) -> np.ndarray:
+        state = {**self._constant_integers(), **state}
         names_of: dict[str, list[str]] = {key: [] for key in self.layout.entries}
-        for name, (_, source) in self.stored.items():
-            if isinstance(source, str):
-                names_of[source] += [name] if name in state else []
-            elif name in state and not name.endswith("num_batches_tracked"):
-                same = np.array_equal(state[name], source)
+        for name in (name for name in self.stored if name in state):
+            key, first = self.stored[name]
+            if key is not None:
+                names_of[key].append(name)
+            elif not name.endswith("num_batches_tracked"):
+                same = np.array_equal(state[name], first)
                 require(same, f"{where}: its '{name}' differs from the model's, and is not loaded")
         if missing := [key for key, names in names_of.items() if not names]:
             listed = ", ".join(missing[:_MOST_NAMED]) + ", ..." * (len(missing) > _MOST_NAMED)
@@ -95,5 +147,19 @@ class Architecture:
         for key, (name, *_) in names_of.items():
             entry, shape = self.layout.entries[key], state[name].shape
             require(shape == entry.shape, f"{where}: '{name}' has shape {shape}, not {entry.shape}")
-            entry.of(weights)[...] = state[name]
+            entry.of(weights)[...] = self.stored[name].encoded(state[name])
         return weights
+
+    def _constant_integers(self) -> dict[str, np.ndarray]:
+        layer = self.layout.layers.get(INTEGERS)
+        return {key: self.stored[key].first for key in layer.keys} if layer else {}
+
+    def completed_blobs(self, blobs: Blobs) -> Blobs:
+        """With the module's own INTEGERS, if the file is from before they were federated."""
+        integers = [values.astype(np.float32) for values in self._constant_integers().values()]
+        return {INTEGERS: integers, **blobs} if integers else blobs
+
+    def integer_values(self) -> np.ndarray:
+        """The same, as the end of the weight vector."""
+        values = [values.ravel() for values in self._constant_integers().values()]
+        return np.concatenate([np.zeros(0), *values]).astype(np.float32)

@@ -63,6 +63,11 @@ def read_blobs(path: Path) -> Blobs:
         raise InputError(f"{path}: truncated, or not a Caffe weights file ({error})") from error
 
 
+def read_layer_types(path: Path) -> dict[str, str]:
+    """By name, those of the layers in a binary file that `read_blobs` has read."""
+    return {layer.name: layer.type for layer in pb.NetParameter.FromString(path.read_bytes()).layer}
+
+
 def _read_hdf5(path: Path) -> Blobs:
     import h5py  # Slow to import, and rarely needed.
 

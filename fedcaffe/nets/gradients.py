@@ -54,3 +54,8 @@ def refuse_gradients_below(graph: Graph, logits: str, values: Sequence[str]) -> 
     for node in nodes[first + 1 :]:
         if node.type in _WITHOUT_BACKWARD:
             raise InputError(f"{node.where}: {node.type} has no gradient to pass back")
+        if node.attrs.get("stops_gradients"):
+            raise InputError(
+                f"{node.where}: passes no gradient back to its inputs, which this method needs. "
+                "Freeze a backbone with requires_grad_(False), in place of no_grad or detach"
+            )

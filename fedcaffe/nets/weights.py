@@ -24,6 +24,10 @@ class Entry(NamedTuple):
     lr_mult: float
     decay_mult: float
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
     def of(self, vector: Any) -> Any:
         """This entry's values, as a view of a vector or of each row of a matrix."""
         return vector[..., self.span].reshape((*vector.shape[:-1], *self.shape))
@@ -43,7 +47,11 @@ class Layout:
     parameters: int
     size: int
     fixed: tuple[slice, ...] = ()
-    """A module's frozen parameters and constant buffers, which no round changes."""
+    """A traced module's frozen parameters and constant buffers, which no round changes."""
+    resting: tuple[slice, ...] = ()
+    """Those of any other module, which change only in a round whose training has moved them."""
+    classifier: tuple[str, ...] = ()
+    """The keys for `output_layer`, where a module's order does not tell."""
 
     @classmethod
     def of(cls, graph: Graph) -> Layout:
@@ -68,8 +76,24 @@ class Layout:
             parameters = size if owners[key][1] == "parameter" else parameters
         return cls(entries, layers, parameters, size)
 
+    @classmethod
+    def of_blobs(cls, blobs: Blobs, types: Mapping[str, str]) -> Layout:
+        """One that holds a stored model's layers in turn, where the net itself is not at hand."""
+        entries, layers, size = {}, {}, 0
+        for name, arrays in blobs.items():
+            is_norm = types.get(name) == "BatchNorm"
+            shapes = {f"{name}/{index}": each.shape for index, each in enumerate(arrays)}
+            keys = tuple(shapes)[: 2 if is_norm else None]
+            layers[name] = LayerBlobs(types.get(name, ""), keys, 1 if is_norm else None)
+            for key in keys:
+                span = slice(size, size := size + math.prod(shapes[key]))
+                entries[key] = Entry(name, "parameter", shapes[key], span, 1, 1)
+        return cls(entries, layers, size, size)
+
     def output_layer(self) -> list[Entry]:
-        """The last layer that has a weight matrix: its weights, then its bias if it has one."""
+        """The last layer with a weight matrix: that, then any bias, then any other parameter."""
+        if self.classifier:
+            return [self.entries[key] for key in self.classifier]
         for layer in reversed(list(self.layers.values())):
             if len(self.entries[layer.keys[0]].shape) >= 2:
                 return [self.entries[key] for key in layer.keys]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Sequence
+
+import numpy as np
 
 from fedcaffe.nets.architecture import Architecture
 from fedcaffe.nets.fillers import Shape
@@ -17,6 +18,7 @@ from fedcaffe.nets.weights import Layout
 from layers.batches import DataSettings
 from layers.poison import PoisonSettings
 from layers.settings import InputError, suggest
+from layers.user_code.study import UserCode
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,13 @@ class Side:
         """Users' layers that the logits do not need, such as one that counts confusions."""
         needed = {node.name for node in self.graph.leading_to([self.logits]).nodes}
         return [node for node in self.user_layers() if node.name not in needed]
+
+    def acting_layers(self) -> list[Node]:
+        """Users' layers that bear on a result. The others may count whatever they like."""
+        needed = {
+            node.name for node in self.graph.leading_to([self.logits, *self.graph.losses()]).nodes
+        }
+        return [node for node in self.user_layers() if node.name in needed]
 
     def net_to_logits(self, also: Sequence[Node] = ()) -> Message:
         """The net with only the layers that the logits, and those in `also`, need."""
@@ -83,8 +92,14 @@ class Workload:
     poison: PoisonSettings | None
     precision: str
     seed: int
-    folders: tuple[Path, ...]
+    code: UserCode
     stack: bool | None = None
     kernels: bool = True
     architecture: Architecture | None = None
     """Only where a user's module takes the place of the net's layers."""
+
+    def completed(self, weights: np.ndarray) -> np.ndarray:
+        """Stored weights, with the module's integer buffers if they were not yet federated then."""
+        integers = self.architecture.integer_values() if self.architecture else np.zeros(0)
+        lacks_them = len(integers) and weights.shape == (self.layout.size - len(integers),)
+        return np.concatenate([weights, integers]) if lacks_them else weights

@@ -10,12 +10,13 @@ import numpy as np
 
 from fedcaffe.engines.caffe import inspection as inspecting
 from fedcaffe.engines.caffe.probe import load_net
-from fedcaffe.engines.caffe.solver import Solver, Variant, write_weights
+from fedcaffe.engines.caffe.solver import Solver, Variant, layer_states, write_weights
 from fedcaffe.engines.tasks import Inspection, Request, Task, Trained
 from fedcaffe.nets.graph import blob_name
 from fedcaffe.nets.schema import TEST
 from fedcaffe.nets.workload import Workload
 from layers.batches import Source
+from layers.user_code.layer_state import LayerState
 
 
 class CaffeBackend:
@@ -30,6 +31,7 @@ class CaffeBackend:
         self._solvers: dict[Variant, Solver] = {}
         self._test_source = Source(workload.test.data, training=False)
         self._test_nets: dict[bool, Any] = {}
+        self._layer_states: dict[bool, list[LayerState]] = {}
 
     def _solver(self, variant: Variant) -> Solver:
         if variant not in self._solvers:
@@ -60,6 +62,9 @@ class CaffeBackend:
             message.force_backward = backward
             self._test_nets[backward] = load_net(self._caffe, message, TEST)
             self._test_nets[backward].share_with(trainer)
+            self._layer_states[backward] = layer_states(self._test_nets[backward], side)
+        for state in self._layer_states[backward]:
+            state.restore()
         if not self._test_net_is_current:
             write_weights(trainer, self._workload.layout, self._weights)
             self._test_net_is_current = True
@@ -89,6 +94,9 @@ class CaffeBackend:
                 scores = net.blobs[blob_name(side.logits)].data
                 logits[index, rows] = scores.reshape(len(images), -1)
         return logits
+
+    def users_classes(self) -> Sequence[type]:
+        return ()
 
     def close(self) -> None:
         for solver in self._solvers.values():

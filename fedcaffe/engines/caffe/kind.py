@@ -5,14 +5,14 @@ from __future__ import annotations
 import subprocess
 import sys
 from contextlib import ExitStack
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Sequence
 
 from fedcaffe.engines import availability
 from fedcaffe.engines.caffe.backend import CaffeBackend
 from fedcaffe.engines.kind import Kind, Place
 from fedcaffe.engines.processes import Child, Local
 from fedcaffe.engines.tasks import Backend
-from fedcaffe.nets.architecture import Architecture
+from fedcaffe.nets.architecture import Architecture, ModuleRequest
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import require
@@ -39,9 +39,7 @@ class RealCaffe(Kind):
     def check_layer(self, layer: Message, bottoms: Sequence[Shape]) -> None:
         """Caffe may know it."""
 
-    def describe_module(
-        self, name: str, arguments: Mapping[str, Any], image_shape: Shape, seed: int
-    ) -> Architecture:
+    def describe_module(self, request: ModuleRequest) -> Architecture:
         raise InputError("real Caffe cannot run a PyTorch module; use --engine torch")
 
     def check_gpu(self, gpu: int, found: int) -> None:

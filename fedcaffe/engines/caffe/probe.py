@@ -37,7 +37,6 @@ def probe_layer(caffe: Any, layer: Message, bottoms: Sequence[Shape]) -> Spec:
         source.input_param.shape.add(dim=shape)
     net.layer.append(layer)
     caffe.set_random_seed(0)
-    np.random.seed(0)  # noqa: NPY002
     try:
         alone = load_net(caffe, net, layer.phase)
         if layer.type != "Python":  # Some of Caffe's layers abort only when they run.

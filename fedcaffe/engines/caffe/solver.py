@@ -15,6 +15,7 @@ from fedcaffe.nets.prototxt import parse, to_text
 from fedcaffe.nets.schema import Message, pb
 from fedcaffe.nets.weights import Layout
 from fedcaffe.nets.workload import Side, Workload
+from layers.user_code.layer_state import LayerState
 
 _EXTRA_LOSS = "the loss of a Training"
 _DRIVERS_FIELDS = (
@@ -32,6 +33,11 @@ def write_weights(net: Any, layout: Layout, weights: np.ndarray) -> None:
 def read_weights(net: Any, layout: Layout) -> np.ndarray:
     blobs = {name: [blob.data for blob in net.params[name]] for name in layout.layers}
     return layout.from_blobs(blobs, "the net")
+
+
+def layer_states(net: Any, side: Side) -> list[LayerState]:
+    names = [node.name for node in side.acting_layers() if node.name in net.layer_dict]
+    return [LayerState(net.layer_dict[name]) for name in names]
 
 
 def _freeze_statistics(net: Message) -> None:
@@ -101,6 +107,7 @@ class Solver:
         path.write_text(to_text(settings), encoding="utf-8")
         self.solver = caffe.get_solver(str(path))
         self.net = self.solver.net
+        self._layer_states = layer_states(self.net, workload.train)
         fresh = pb.SolverState.FromString(self._snapshot().read_bytes())
         fresh.ClearField("learned_net")
         self._fresh_state = prefix.with_suffix(".fresh")
@@ -196,6 +203,8 @@ class Solver:
 
     def _set_layers(self, task: Task) -> None:
         side, settings, layers = self._workload.train, self._workload.poison, self.net.layer_dict
+        for state in self._layer_states:
+            state.restore()
         layers[side.data_layer.name].set_participant(task.participant, task.round, task.holding)
         poison = layers[side.poison_layer.name] if side.poison_layer else None
         if poison and settings:

@@ -115,6 +115,10 @@ class TorchBackend:
         with devices.arithmetic(self._device, self._workload.precision):
             return self._inspector.inspect(self._weights, inspection)
 
+    def users_classes(self) -> Sequence[type]:
+        runner = self._evaluator.program.runner
+        return runner.copies.classes() if runner else ()
+
     def close(self) -> None:
         if isinstance(self._trainer, Lanes):
             self._trainer.resize(self._trainer.count)

@@ -90,6 +90,24 @@ def own_defaults() -> Iterator[None]:
 
 
 @contextmanager
+def isolated() -> Iterator[None]:
+    """Plain PyTorch, whatever modes the caller is in. Its generators are left as they were."""
+    with ExitStack() as restore:
+        restore.enter_context(torch.inference_mode(False))
+        restore.enter_context(torch.enable_grad())
+        gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        for generator in (torch.default_generator, *gpus):
+            restore.callback(generator.set_state, generator.get_state())
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            restore.enter_context(torch.autocast(kind, enabled=False))
+        if torch.get_default_device().type != "cpu":
+            restore.enter_context(torch.device("cpu"))
+        if torch.get_default_dtype() != torch.float32 or torch.get_num_threads() != 1:
+            restore.enter_context(own_defaults())
+        yield
+
+
+@contextmanager
 def arithmetic(device: torch.device, precision: str) -> Iterator[None]:
     """cuDNN rounds convolutions to TF32 unless told not to, and then no longer matches Caffe."""
     with ExitStack() as restore:

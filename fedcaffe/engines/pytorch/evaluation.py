@@ -28,7 +28,7 @@ class Evaluator:
     def __init__(self, workload: Workload, device: torch.device) -> None:
         self._workload, self._device, self._side = workload, device, workload.test
         target = devices.Target.of(workload, device)
-        self._program = Program(workload.test, [workload.test.logits], target, TEST)
+        self.program = Program(workload.test, [workload.test.logits], target, TEST)
         self._packing = packing_for(workload.layout, device)
         self._data = DeviceData(workload.test.data, False, device)
         self._is_observed = bool(workload.test.observers())
@@ -40,18 +40,19 @@ class Evaluator:
         """Whether the logits are the same however the images are cut into batches."""
         nodes = self._side.graph.leading_to([self._side.logits]).nodes
         stored = all(node.attrs.get("stored", True) for node in nodes)
-        return self._side.rowwise and stored and not self._program.runs_users_code
+        return self._side.rowwise and stored and not self.program.runs_users_code
 
     def load(self, weights: Tensor) -> None:
         # A copy, since BatchNorm on the batch's statistics moves the stored ones.
         views = self._packing.views(self._packing.pack(weights.clone()))
-        self._params = evaluation_params(self._program.graph, views)
-        self._params.update(fusion.prepared_filters(self._program.graph, self._params))
+        self._params = evaluation_params(self.program.graph, views)
+        self._params.update(fusion.prepared_filters(self.program.graph, self._params))
 
     @torch.no_grad()
     def logits(self, request: Request, batch_size: int) -> Tensor:
         devices.seed(self._device, self._workload.seed)
         self._use(request)
+        self.program.begin(self._params)
         given = torch.as_tensor(request.images).to(self._device, non_blocking=True)
         results = []
         with devices.autocast(self._device, self._workload.precision):
@@ -73,10 +74,10 @@ class Evaluator:
     def _pass(self, batch: tuple[Tensor, Tensor], part: int | None) -> Tensor:
         """A whole forward pass, as Caffe makes it, for users' layers that only look on."""
         values = dict(zip(self._side.data_layer.outputs, batch))
-        for node in self._program.nodes:
+        for node in self.program.nodes:
             inputs: Sequence[Tensor] = [values[value] for value in node.inputs]
-            if node.name != self._program.poison_name:
-                inputs = self._program.apply(node, inputs, self._params)
+            if node.name != self.program.poison_name:
+                inputs = self.program.apply(node, inputs, self._params)
             elif part is not None and self._poisoner:
                 images, labels = inputs
                 drawn = regions.whole(images, self._triggered(images, part))
@@ -86,7 +87,7 @@ class Evaluator:
         return values[self._side.logits].flatten(1).float()
 
     def _walk(self, batch: tuple[Tensor, Tensor], parts: Sequence[int | None]) -> Tensor:
-        program = self._program
+        program = self.program
         clean = dict(zip(self._side.data_layer.outputs, batch))
         changed: dict[int, dict[str, Patch | None]] = {p: {} for p in parts if p is not None}
         for node in program.nodes:
@@ -122,7 +123,7 @@ class Evaluator:
             weights = self._params[node.params[0]]
             weights = weights.T if node.attrs["transpose"] else weights
             return [regions.through_inner_product(weights, inputs[0], first, outputs[0])]
-        apply = partial(self._program.apply, params=self._params)
+        apply = partial(self.program.apply, params=self._params)
         return regions.propagate(node, apply, inputs, patches, outputs)
 
     def _triggered(self, images: Tensor, part: int) -> Patch | None:

@@ -20,6 +20,9 @@ class DeviceData:
         self.source = Source(settings, training)
         self._images = torch.from_numpy(self.source.images).to(device)
         self._labels = torch.from_numpy(self.source.labels).to(device, torch.float32)
+        self._mean = (
+            None if self.source.mean is None else torch.tensor(self.source.mean, device=device)
+        )
 
     def batch(
         self, indices: Tensor, moves: Tensor | None = None, extra: Sequence[Tensor] = ()
@@ -44,7 +47,15 @@ class DeviceData:
             images = _windows(padded, moves.reshape(-1) // 2, self.source.shape[1:])
         if moves is not None and settings.flip:
             images = torch.where(moves.reshape(-1, 1, 1, 1) % 2 == 1, images.flip(-1), images)
+        if moves is not None and self._mean is not None:
+            is_own = (flat < count).reshape(-1, 1, 1, 1)
+            images = images + self._mean_offsets(self._mean, moves.reshape(-1)) * is_own
         return images.unflatten(0, indices.shape), labels.reshape(indices.shape)
+
+    def _mean_offsets(self, mean: Tensor, moves: Tensor) -> Tensor:
+        moved = _windows(mean.expand(len(moves), *mean.shape), moves // 2, self.source.shape[1:])
+        moved = torch.where(moves.reshape(-1, 1, 1, 1) % 2 == 1, moved.flip(-1), moved)
+        return mean[self.source.centre] - moved
 
 
 def _windows(images: Tensor, crops: Tensor, size: Sequence[int]) -> Tensor:

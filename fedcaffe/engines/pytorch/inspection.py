@@ -15,6 +15,7 @@ from fedcaffe.engines.pytorch.packing import packing_for
 from fedcaffe.engines.pytorch.program import Program
 from fedcaffe.engines.pytorch.rewrite import evaluation_params
 from fedcaffe.engines.tasks import Inspection
+from fedcaffe.nets.graph import MODULE
 from fedcaffe.nets.schema import TEST
 from fedcaffe.nets.workload import Workload
 from layers.poison import Poisoner
@@ -27,9 +28,15 @@ class Inspector:
         self._seed, self._device = workload.seed, device
         self._target = devices.Target.of(workload, device)
         self._packing = packing_for(workload.layout, device)
+        conducts = [node.attrs["conduct"] for node in side.graph.nodes if node.type == MODULE]
+        self._doubles_one_row = any(each.doubles_one_row for each in conducts)
         self._programs: dict[tuple[tuple[str, ...], bool], Program] = {}
 
     def inspect(self, weights: Tensor, inspection: Inspection) -> list[np.ndarray]:
+        if len(inspection.images) == 1 and self._doubles_one_row:
+            # Here, since a tap that the module's runner has cut back would get no gradient.
+            twice = self.inspect(weights, inspection.rows([0, 0]))
+            return [values[:1] for values in twice]
         devices.seed(self._device, self._seed)
         with torch.set_grad_enabled(inspection.goes_backward):
             values = self._forward(weights, inspection)
@@ -37,8 +44,7 @@ class Inspector:
         if inspection.goes_backward:
             logits = values[self._side.logits]
             gradient = inspection.gradient_at(logits.detach().cpu().numpy())
-            seed = torch.tensor(gradient, device=self._device)
-            found = list(torch.autograd.grad(logits, found, seed, materialize_grads=True))
+            found = _gradients(logits, found, torch.tensor(gradient, device=self._device))
         return [np.ascontiguousarray(tensor.detach().cpu().numpy()) for tensor in found]
 
     def _forward(self, weights: Tensor, inspection: Inspection) -> dict[str, Tensor]:
@@ -51,6 +57,7 @@ class Inspector:
         program = self._programs[taps, kernels]
         views = self._packing.views(self._packing.pack(weights.clone()))
         params = evaluation_params(program.graph, views)
+        program.begin(params)
         images = torch.tensor(inspection.images, device=self._device, requires_grad=True)
         values = dict(zip(side.data_layer.outputs, (images, images.new_zeros(len(images)))))
         for node in program.nodes:
@@ -64,3 +71,13 @@ class Inspector:
                 outputs = drawn.requires_grad_(), inputs[1]
             values.update(zip(node.outputs, outputs))
         return values
+
+
+def _gradients(logits: Tensor, taps: Sequence[Tensor], at_logits: Tensor) -> list[Tensor]:
+    """Through `backward()`, which is all that a reentrant checkpoint allows."""
+    for tensor in taps:
+        if tensor.requires_grad:
+            tensor.retain_grad()
+    if logits.requires_grad:
+        logits.backward(at_logits)
+    return [torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in taps]

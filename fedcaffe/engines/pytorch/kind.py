@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Sequence
 
 from fedcaffe.engines import availability
 from fedcaffe.engines.kind import Kind, Place
 from fedcaffe.engines.processes import Child, Local
 from fedcaffe.engines.tasks import Backend
-from fedcaffe.nets.architecture import Architecture
+from fedcaffe.nets.architecture import Architecture, ModuleRequest
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import Unsupported, require
@@ -38,12 +38,10 @@ class PyTorch(Kind):
         except Unsupported as error:
             raise Unsupported(f"{error} in the torch engine; use real Caffe") from error
 
-    def describe_module(
-        self, name: str, arguments: Mapping[str, Any], image_shape: Shape, seed: int
-    ) -> Architecture:
+    def describe_module(self, request: ModuleRequest) -> Architecture:
         from fedcaffe.engines.pytorch.modules.describing import describe
 
-        return describe(name, arguments, image_shape, seed)
+        return describe(request)
 
     def check_gpu(self, gpu: int, found: int) -> None:
         require(gpu < found, f"--gpu {gpu}: PyTorch finds {found} GPUs")
@@ -58,6 +56,11 @@ class PyTorch(Kind):
         stand_in.install(force=True)
         exits.enter_context(devices.own_defaults())
         return stand_in
+
+    def isolated(self) -> ContextManager[Any]:
+        from fedcaffe.engines.pytorch import devices
+
+        return devices.isolated()
 
     def version(self) -> str:
         import torch

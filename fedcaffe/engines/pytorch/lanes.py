@@ -54,6 +54,9 @@ class _Graphs:
             return
         work()
         if self.stream is not None:
+            # As `torch.cuda.graph` does: the graph's own pool cannot reuse what the warm-up freed.
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(self._pool, capture_error_mode="relaxed")
             try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import Any, NamedTuple, Protocol, Sequence
 
 import numpy as np
 import torch
@@ -21,6 +21,15 @@ class Finished(NamedTuple):
     updates: Tensor
     gradients: Tensor | None
     traces: Tensor  # (tasks, steps, 3)
+
+
+class Trainable(Protocol):
+    """What a pass runs on, and adds its gradients to."""
+
+    @property
+    def params(self) -> dict[str, Tensor]: ...
+
+    def add_gradients(self, loss: Tensor, first: bool) -> None: ...
 
 
 class Blobs(NamedTuple):
@@ -86,7 +95,7 @@ class Learners:
     def _ready(self, hook: Hook) -> Hook:
         return hook.converted(lambda a: upload(a, self._device)) if hook.on_device else hook
 
-    def blobs(self, rows: int | slice) -> Blobs:
+    def blobs(self, rows: int | slice) -> Trainable:
         # Through `data`, or autograd would take a moved statistic for a change to every blob.
         params = {key: view.data for key, view in self._packing.views(self._current[rows]).items()}
         learned = [key for key, entry in self._packing.layout.entries.items() if entry.lr_mult]
@@ -124,16 +133,22 @@ class Learners:
             if isinstance(self._lr_mult, float) and self._lr_mult == 1
             else rates * self._lr_mult
         )
-        if self._in_one_pass:
-            for vectors in zip(weights, gradient, history[0], rates):
-                descend(*vectors, self._decay, rule.momentum)
-        else:
-            take_step(rule, weights, gradient, history, step, rates, self._decay)
+        for span, number in self._parts(step):
+            part, past = (slice(None), span), [each[:, span] for each in history]
+            if self._in_one_pass:
+                for vectors in zip(weights[part], gradient[part], past[0], rates):
+                    descend(*vectors, self._decay, rule.momentum)
+            else:
+                take_step(rule, weights[part], gradient[part], past, number, rates, self._decay)
         for row in hooked:
             start = self._starts[row][:size]
             update = weights[row] - start
             self._call(row, "project", update)
             weights[row] = start + update
+
+    def _parts(self, step: int) -> list[tuple[slice, int]]:
+        """The spans of parameters that take this step, each with the steps that it has taken."""
+        return [(slice(None), step)]
 
     def _call(self, row: int, method: str, *packed: Tensor) -> None:
         """Call a hook's method, which changes its first argument, where its code can run."""

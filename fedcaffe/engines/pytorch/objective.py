@@ -32,10 +32,10 @@ class Objective:
         self._losses = workload.train.graph.losses()
         self._taps = {name: workload.train.value_of(name) for name in taps}
         kept = [*self._losses, workload.train.logits, workload.train.labels, *self._taps.values()]
-        self._program = Program(workload.train, kept, target, TRAIN)
+        self.program = Program(workload.train, kept, target, TRAIN)
         self.data = DeviceData(workload.train.data, True, device)
         self._poisoner = Poisoner(workload.poison, training=True) if workload.poison else None
-        nodes = self._program.nodes
+        nodes = self.program.nodes
         self._dropouts = [n for n in nodes if n.type == "Dropout" and n.attrs["ratio"]]
 
     def _poisoner_of(self, task: Task | None) -> Poisoner | None:
@@ -51,12 +51,12 @@ class Objective:
 
     def stays_on_device(self) -> bool:
         """Whether a pass needs nothing of the host, and gives the same on a padded batch."""
-        shapes, nodes = self._side.graph.shapes, self._program.nodes
+        shapes, nodes = self._side.graph.shapes, self.program.nodes
         rows = [shapes[node.inputs[0]][:1] for node in nodes if node.type in _READ_BY_ROW]
         fillers = [filler.type for node in nodes for filler in node.attrs.get("fillers", ())]
         return (
             self._side.rowwise
-            and not self._program.runs_users_code
+            and not self.program.runs_users_code
             and (self._poisoner is None or self._poisoner.has_fixed_stamps)
             and not any(shapes[value] for value in self._losses)
             and set(rows) <= {(self._side.data.batch_size,)}
@@ -99,7 +99,7 @@ class Objective:
 
         Without `masks`, Dropout draws its own. The `task` is needed if it is not plain.
         """
-        program, side = self._program, self._side
+        program, side = self.program, self._side
         values = dict(zip(side.data_layer.outputs, batch))
         poisoned = None
         mask_of = {node.name: mask for node, mask in zip(self._dropouts, masks)}

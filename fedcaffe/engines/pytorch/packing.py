@@ -34,6 +34,9 @@ class Packing:
     def view(self, key: str, packed: Tensor) -> Tensor:
         return self.layout.entries[key].of(packed)
 
+    def span(self, key: str) -> slice:
+        return self.layout.entries[key].span
+
     def views(self, packed: Tensor) -> dict[str, Tensor]:
         return {key: self.view(key, packed) for key in self.layout.entries}
 
@@ -63,6 +66,9 @@ class Aligned(Packing):
     def unpack(self, packed: Tensor) -> Tensor:
         count = self.layout.size if packed.shape[-1] == self.size else self.layout.parameters
         return packed.index_select(-1, self._places[:count])
+
+    def span(self, key: str) -> slice:
+        return self._spans[key]
 
     def view(self, key: str, packed: Tensor) -> Tensor:
         shape, values = self.layout.entries[key].shape, packed[..., self._spans[key]]

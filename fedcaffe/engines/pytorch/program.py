@@ -16,6 +16,7 @@ from fedcaffe.engines.pytorch.modules.running import Runner
 from fedcaffe.engines.pytorch.rewrite import optimized
 from fedcaffe.nets.graph import MODULE, Node, blob_name
 from fedcaffe.nets.workload import Side
+from layers.user_code.layer_state import LayerState
 
 
 class _HostLayer:
@@ -76,15 +77,16 @@ class Program:
         self.nodes = [node for node in self.graph.nodes if node.name != side.data_layer.name]
         self.poison_name = side.poison_layer.name if side.poison_layer else None
         self._device = target.device
-        self._runners = {
-            node.name: Runner(node, target.device) for node in self.nodes if node.type == MODULE
-        }
+        modules = [node for node in self.nodes if node.type == MODULE]
+        self.runner = Runner(modules[0], target.device, kept) if modules else None
         self._hosts = {
             node.name: _HostLayer(node, side.graph.shapes, phase)
             for node in self.nodes
             if node.type == "Python" and node.name != self.poison_name
         }
-        self.runs_users_code = bool(self._runners or self._hosts)
+        self.runs_users_code = bool(self.runner or self._hosts)
+        acting = [node.name for node in side.acting_layers() if node.name in self._hosts]
+        self._layer_states = [LayerState(self._hosts[name].layer) for name in acting]
         last_reader = {value: node.name for node in self.nodes for value in node.inputs}
         self.spent = {
             node.name: {v for v in node.inputs if last_reader[v] == node.name and v not in kept}
@@ -92,14 +94,24 @@ class Program:
         }
         """The values that nothing needs once a node has run."""
 
+    def restore_layers(self) -> None:
+        for state in self._layer_states:
+            state.restore()
+
+    def begin(self, params: Mapping[str, Tensor]) -> None:
+        """Start the user's layers or module afresh, for passes in testing on these weights."""
+        self.restore_layers()
+        if self.runner:
+            self.runner.begin(params)
+
     def apply(
         self, node: Node, inputs: ops.Tensors, params: Mapping[str, Tensor], rows: ops.Rows = None
     ) -> ops.Tensors:
         inputs = flowing(node, inputs)
         if "kernel" in node.attrs:
             return node.attrs["kernel"](node, inputs, params)
-        if node.name in self._runners:
-            return self._runners[node.name](inputs[0], params)
+        if self.runner and node.type == MODULE:
+            return self.runner(inputs[0])
         blobs = [params[key] for key in node.params]
         if node.name in self._hosts:
             return _OnHost.apply(self._hosts[node.name], self._device, *inputs, *blobs)

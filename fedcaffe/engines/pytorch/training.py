@@ -15,7 +15,8 @@ from torch import Tensor
 
 from fedcaffe.engines.pytorch import devices
 from fedcaffe.engines.pytorch.devices import upload
-from fedcaffe.engines.pytorch.learners import Blobs, Finished, Learners, multipliers
+from fedcaffe.engines.pytorch.learners import Finished, Learners, Trainable, multipliers
+from fedcaffe.engines.pytorch.modules.learner import ModuleLearner
 from fedcaffe.engines.pytorch.objective import Objective, Stamp
 from fedcaffe.engines.pytorch.packing import packing_for
 from fedcaffe.engines.pytorch.scripts import script_for
@@ -52,10 +53,10 @@ class Trainer:
 
     def run(self, tasks: Sequence[Task], weights: Tensor) -> Finished:
         """Train tasks, longest first, from `weights` or from their own."""
-        workload, device, target = self._workload, self._device, self._target
+        workload, device = self._workload, self._device
         devices.seed(device, tasks[0].seed(workload.seed))
         feed = self._feed(tasks)
-        learners = Learners(workload.rule, self._packing, self._multipliers, len(tasks), target)
+        learners = self._learners(len(tasks))
         learners.begin(tasks, self._packing.pack(weights))
         alone = lru_cache(maxsize=None)(learners.blobs)
         stacked = lru_cache(maxsize=1)(lambda count: learners.blobs(slice(count)))
@@ -76,6 +77,13 @@ class Trainer:
         images = np.take_along_axis(feed.counts, last_passes, axis=1)[:, 0]
         traces[:, :, 2] = upload(images.T, device)
         return Finished(*learners.results(), traces)
+
+    def _learners(self, count: int) -> Learners:
+        rule, program = self._workload.rule, self._objective.program
+        program.restore_layers()
+        if program.runner:
+            return ModuleLearner(rule, self._packing, self._target, program.runner)
+        return Learners(rule, self._packing, self._multipliers, count, self._target)
 
     def _feed(self, tasks: Sequence[Task]) -> _Feed:
         workload, device, source = self._workload, self._device, self._objective.data.source
@@ -113,7 +121,7 @@ class Trainer:
 
     def _pass(
         self,
-        blobs: Blobs,
+        blobs: Trainable,
         feed: _Feed,
         place: tuple[int, int, int | slice],
         traces: Tensor,

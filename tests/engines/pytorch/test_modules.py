@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -13,11 +14,12 @@ from fedcaffe.config.dba.checkpoints import to_state_dict
 from tests.engines.pytorch import user_models as models
 from tests.methods.quick import ATTACKS, DEFENDING
 from tests.simulation.seam_plugins import SETTINGS as SEAMS
-from tests.support import Case, final_weights
+from tests.support import Case, each, final_weights
 
 TRACED = "plain batch_norm frozen tied lazy Functional".split()
 AS_IT_IS = "counting_batch_norm group_norm layer_norm Buffers WithLogits InPlace".split()
 AS_IT_IS += ["Counting", "Reversing"]
+TWINS = "smooth", "smooth_with_a_hook"
 
 
 def named(name):
@@ -61,16 +63,15 @@ class ModuleCase(Case):
 
 
 class Training(ModuleCase):
-    def test_each_kind_trains_as_a_plain_loop_and_says_how_it_runs(self):
+    @each(TRACED + AS_IT_IS)
+    def test_it_trains_as_a_plain_loop_and_says_how_it_runs(self, name):
         self.project()
-        for name in TRACED + AS_IT_IS:
-            with self.subTest(name):
-                simulation, engine = self.simulation({"model": named(name)})
-                way = "traced into" if name in TRACED else "as it is, without the fast paths"
-                self.assertIn(f"runs {way}", "\n".join(simulation.notices()))
-                net = getattr(models, name)()
-                net.eval()(torch.zeros(2, 1, 8, 8))
-                self.assert_trains_as_a_plain_loop(simulation, engine, net.train())
+        simulation, engine = self.simulation({"model": named(name)})
+        way = "traced into" if name in TRACED else "as it is, without the fast paths"
+        self.assertIn(f"runs {way}", "\n".join(simulation.notices()))
+        net = getattr(models, name)()
+        net.eval()(torch.zeros(2, 1, 8, 8))
+        self.assert_trains_as_a_plain_loop(simulation, engine, net.train())
 
     def test_a_module_that_equals_mnistnet_gives_the_prototxts_update(self):
         settings = {"layers.data.participants": 80, "attack.epochs": 2}
@@ -85,12 +86,11 @@ class Training(ModuleCase):
         np.testing.assert_array_equal(simulation.initial_weights(), start)
         self.assert_close(engine.train(start, tasks).updates, expected)
 
-    def test_final_pt_loads_strictly_and_scores_what_was_reported(self):
+    @each([*TRACED, *AS_IT_IS, "dropout", "channel_dropout", "Skipping"])
+    def test_final_pt_loads_strictly_and_scores_what_was_reported(self, name):
         self.project()
-        for name in [*TRACED, *AS_IT_IS, "dropout", "channel_dropout", "Skipping"]:
-            with self.subTest(name):
-                run = self.train({"model": named(name), "rounds": 2})
-                self.assert_scores_as_reported(run, getattr(models, name)())
+        run = self.train({"model": named(name), "rounds": 2})
+        self.assert_scores_as_reported(run, getattr(models, name)())
 
     def test_frozen_weights_and_constants_stay_under_noise_and_forged_updates(self):
         self.project()
@@ -146,14 +146,13 @@ class Training(ModuleCase):
 
 
 class TheRestOfTheTool(ModuleCase):
-    def test_workers_and_a_resume_change_no_bit(self):
+    @each(["dropout", "channel_dropout", "Skipping", "Buffers"])
+    def test_workers_and_a_resume_change_no_bit(self, name):
         self.project()
-        for name in ("dropout", "channel_dropout", "Skipping", "Buffers"):
-            with self.subTest(name):
-                whole = self.train({"model": named(name)})
-                self.train({"model": named(name), "rounds": 2}, out=name, workers=2)
-                resumed = fedcaffe.train(out=name, resume=True, rounds=4, workers=1, gpu="none")
-                self.assert_same_run(resumed, whole)
+        whole = self.train({"model": named(name)})
+        self.train({"model": named(name), "rounds": 2}, out=name, workers=2)
+        resumed = fedcaffe.train(out=name, resume=True, rounds=4, workers=1, gpu="none")
+        self.assert_same_run(resumed, whole)
 
     def test_a_class_that_no_worker_could_import(self):
         class Local(models.WithLogits):
@@ -182,14 +181,28 @@ class TheRestOfTheTool(ModuleCase):
             scores = fedcaffe.evaluate(runs[name], model=make, **flags)
             self.assert_close(scores["loss"], runs[name].metrics[-1]["loss"], 1e-6)
 
-    def test_every_defence_and_attack_and_the_seams(self):
+    def assert_its_trace_takes_the_same_steps(self, settings):
         self.project()
-        defended = [{**chosen, "cohort": 7} for chosen in DEFENDING.values()]
-        for name in ("batch_norm", "group_norm"):
-            for settings in [SEAMS, *defended, *ATTACKS.values()]:
-                with self.subTest(name, settings=settings):
-                    run = self.train({**settings, "model": named(name), "rounds": 2})
-                    self.assertTrue(np.isfinite(final_weights(run)).all())
+        settings = {**settings, "rounds": 2, "warmup.rounds": 0}
+        traced, as_it_is = (self.train({**settings, "model": named(name)}) for name in TWINS)
+        self.assertEqual(
+            [run.info["model"][:6] for run in (traced, as_it_is)], ["traced", "as it "]
+        )
+        first = self.simulation({"model": named(TWINS[0])})[0].initial_weights()
+        self.assert_close(final_weights(as_it_is) - first, final_weights(traced) - first, 1e-3)
+
+    def test_both_ways_agree_under_the_seams(self):
+        self.assert_its_trace_takes_the_same_steps(SEAMS)
+
+    @each(DEFENDING)
+    @pytest.mark.slow
+    def test_both_ways_agree_under_the_defence(self, name):
+        self.assert_its_trace_takes_the_same_steps({**DEFENDING[name], "cohort": 7})
+
+    @each(ATTACKS)
+    @pytest.mark.slow
+    def test_both_ways_agree_under_the_attack(self, name):
+        self.assert_its_trace_takes_the_same_steps(ATTACKS[name])
 
     def test_the_run_folder_has_the_users_file_a_report_with_grad_cam_and_an_export(self):
         self.project()
@@ -220,10 +233,9 @@ class BadInput(Case):
             named("too_few_classes"): "the data has label 3, the net 3 outputs",
             named("for_other_images"): "on images of shape (1, 8, 8), it raised",
             named("gives_maps"): "a row of logits for each",
-            named("gives_a_pair"): "it returns a tuple",
+            named("gives_a_pair"): "--set model_output=",
             named("in_double"): "call .float()",
             named("all_frozen"): "no parameter that is trained",
-            named("masked"): "1.weight has a gradient hook",
             named("no_module"): "it gave a str, not an nn.Module",
             named("pretrained"): "making it raised TypeError",
             named("plian"): "plain",

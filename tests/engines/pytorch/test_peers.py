@@ -103,7 +103,8 @@ class ByzFL(unittest.TestCase):
     def test_attacks(self):
         peer = byzfl("attacks")
         for rows in updates():
-            same(ALIE(z=1.5).forge(rows[:1], rows, 12), peer.ALittleIsEnough(-1.5)(rows))
+            z = 1.5 * (1 - 1 / len(rows)) ** 0.5  # ByzFL takes the sample's deviation.
+            same(ALIE(z=1.5).forge(rows[:1], rows, 12), peer.ALittleIsEnough(z)(rows))
             same(IPM(epsilon=2).forge(rows[:1], rows, 12), peer.InnerProductManipulation(2.0)(rows))
             same(SignFlip().forge(rows, rows, 12).mean(0), peer.SignFlipping()(rows))
             same(Mimic().forge(rows[-1:], rows, 12), peer.Mimic()(rows))

@@ -147,9 +147,15 @@ class Reversing(nn.Module):
         return self.last(_Reverse.apply(self.first(x.flatten(1))))
 
 
-def masked():
-    net = plain()
-    net[1].weight.register_hook(torch.zeros_like)
+def smooth():
+    """No kink can turn rounding into another step."""
+    features = nn.Conv2d(1, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Tanh(), nn.AvgPool2d(2)
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(36, 4))
+
+
+def smooth_with_a_hook():
+    net = smooth()
+    net[2].register_forward_hook(lambda *arguments: None)
     return net
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, float32
 
 from fedcaffe.engines.pytorch.kernels.emitter import FLOAT, INTEGER, POINTER, Code
 from fedcaffe.engines.pytorch.kernels.processor import processor
-from layers.datasets.cache import cache_folder
+from layers.cache_folder import cache_folder
 
 _DIGEST_BYTES = 32
 _COMPILING = threading.Lock()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any, Callable, NamedTuple, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -29,9 +30,14 @@ FLATTEN = Layer("Flatten", {"start": 1, "end": -1})
 SUM = Layer("Eltwise", {"operation": "SUM", "coefficients": (1, 1)})
 
 
-def _pair(value: Any) -> tuple[int, int]:
-    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+def _both(value: Any) -> tuple[Any, Any]:
+    values = tuple(value) if isinstance(value, (tuple, list, np.ndarray)) else (value,)
     return values[0], values[-1]
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    first, second = _both(value)
+    return int(first), int(second)  # They may be NumPy's, which a kernel does not take.
 
 
 def _with_bias(module: nn.Module) -> tuple[str, ...]:
@@ -40,14 +46,14 @@ def _with_bias(module: nn.Module) -> tuple[str, ...]:
 
 def _convolution(module: nn.Conv2d, shape: Shape) -> Layer | None:
     dilation = _pair(module.dilation)
-    extent = tuple(step * (size - 1) + 1 for size, step in zip(module.kernel_size, dilation))
+    extent = tuple(step * (size - 1) + 1 for size, step in zip(_pair(module.kernel_size), dilation))
     by_name = {"valid": (0, 0), "same": tuple(size // 2 for size in extent)}
     pad = by_name[module.padding] if isinstance(module.padding, str) else _pair(module.padding)
     is_lopsided = module.padding == "same" and not all(size % 2 for size in extent)
     if module.padding_mode != "zeros" or is_lopsided or len(shape) != 3:
         return None
     geometry = {"extent": extent, "stride": _pair(module.stride), "pad": pad, "dilation": dilation}
-    return Layer("Convolution", {**geometry, "group": module.groups}, _with_bias(module))
+    return Layer("Convolution", {**geometry, "group": int(module.groups)}, _with_bias(module))
 
 
 def _linear(module: nn.Linear, shape: Shape) -> Layer | None:
@@ -58,7 +64,8 @@ def _linear(module: nn.Linear, shape: Shape) -> Layer | None:
 def _batch_norm(module: Any, shape: Shape) -> Layer | None:
     if module.momentum is None or not module.track_running_stats:
         return None
-    attrs = {"stored": not module.training, "fraction": 1 - module.momentum, "eps": module.eps}
+    fraction, eps = 1 - float(module.momentum), float(module.eps)
+    attrs = {"stored": not module.training, "fraction": fraction, "eps": eps}
     fields = ("running_mean", "running_var", *(_with_bias(module) if module.affine else ()))
     return Layer("BatchNorm", {**attrs, "counted": False}, fields)
 
@@ -87,7 +94,7 @@ def _average_pool(module: nn.AvgPool2d, shape: Shape) -> Layer | None:
 
 
 def _adaptive_pool(module: nn.AdaptiveAvgPool2d, shape: Shape) -> Layer | None:
-    sizes = [(size, made or size) for size, made in zip(shape[1:], _pair(module.output_size))]
+    sizes = [(size, made or size) for size, made in zip(shape[1:], _both(module.output_size))]
     if any(size % made for size, made in sizes):
         return None
     return _windows("AVE", shape, [size // made for size, made in sizes], None, 0)
@@ -96,7 +103,7 @@ def _adaptive_pool(module: nn.AdaptiveAvgPool2d, shape: Shape) -> Layer | None:
 def _dropout(module: nn.Dropout, shape: Shape) -> Layer | None:
     if not (module.training and module.p):
         return SAME
-    return Layer("Dropout", {"ratio": module.p}) if module.p < 1 else None
+    return Layer("Dropout", {"ratio": float(module.p)}) if module.p < 1 else None
 
 
 def _flatten(module: nn.Flatten, shape: Shape) -> Layer | None:
@@ -115,8 +122,10 @@ _MODULES: dict[type, Callable[[Any, Shape], Layer | None]] = {
     nn.Flatten: _flatten,
     nn.Identity: lambda module, shape: SAME,
     nn.ReLU: lambda module, shape: Layer("ReLU", {"negative_slope": 0}),
-    nn.LeakyReLU: lambda module, shape: Layer("ReLU", {"negative_slope": module.negative_slope}),
-    nn.ELU: lambda module, shape: Layer("ELU", {"alpha": module.alpha}),
+    nn.LeakyReLU: lambda module, shape: Layer(
+        "ReLU", {"negative_slope": float(module.negative_slope)}
+    ),
+    nn.ELU: lambda module, shape: Layer("ELU", {"alpha": float(module.alpha)}),
     nn.Sigmoid: lambda module, shape: Layer("Sigmoid"),
     nn.Tanh: lambda module, shape: Layer("TanH"),
 }

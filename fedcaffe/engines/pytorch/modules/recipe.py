@@ -1,7 +1,9 @@
-"""Makes a user's module, the same in every process, and calls it without changing it."""
+"""Makes a user's module, the same in every process, and fresh copies of it."""
 
 from __future__ import annotations
 
+import copy
+import io
 import pickle
 from typing import Any, Mapping, NamedTuple
 
@@ -9,55 +11,87 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedcaffe.nets.fillers import Shape
+from fedcaffe.nets.architecture import ModuleRequest
 from fedcaffe.nets.spec import require
-from layers.draws import seeded
+from layers import handed
+from layers.draws import following
+from layers.plugins import load_callable
 
 SAMPLE_ROWS = 4
 
 
 class Recipe(NamedTuple):
-    name: str
+    request: ModuleRequest
     maker: bytes
-    """A pickled `partial` of a callable and its arguments, or of a module."""
-    seed: int
-    image_shape: Shape
+    """The pickled callable or module, if it was handed over and cannot be imported."""
 
     def made(self) -> nn.Module:
-        with seeded(self.seed):
-            maker = pickle.loads(self.maker)
-            # Unpickled, a module that was given ready-made is a copy of our own.
-            is_ready = isinstance(maker.func, nn.Module)
-            require(not (is_ready and maker.keywords), "it is made already, and takes no arguments")
-            module = maker.func if is_ready else maker()
+        name, arguments = self.request.name, self.request.arguments
+        maker = pickle.loads(self.maker) if self.maker else load_callable(name)
+        is_ready = isinstance(maker, nn.Module)
+        require(not (is_ready and arguments), "it is made already, and takes no arguments")
+        with following(self.request.seed):
+            module = maker if is_ready else maker(**copy.deepcopy(arguments))
             kind = type(module).__name__
             require(isinstance(module, nn.Module), f"it gave a {kind}, not an nn.Module")
             module.cpu()
             if any(map(nn.parameter.is_lazy, module.state_dict(keep_vars=True).values())):
                 module.eval()
                 module(self.sample())
+        for tensor in module.state_dict(keep_vars=True).values():
+            if isinstance(tensor, Tensor) and not tensor.is_sparse and 0 in tensor.stride():
+                tensor.data = tensor.data.contiguous()  # An expanded tensor cannot be loaded into.
         return module
 
-    def sample(self) -> Tensor:
-        pixels = np.random.RandomState(0).random_sample((SAMPLE_ROWS, *self.image_shape))
-        return torch.from_numpy(pixels.astype(np.float32))
+    def sample(self, number: int = 0) -> Tensor:
+        shape = (SAMPLE_ROWS, *self.request.image_shape)
+        return torch.from_numpy(np.random.RandomState(number).random_sample(shape).astype("f4"))
 
 
-def call(module: nn.Module, tensors: Mapping[str, Tensor], images: Tensor) -> Tensor:
-    """The logits, with `tensors` in place of the module's own. Buffers among them may move."""
-    own = dict(module.named_buffers())
-    used = {name: buffer.clone() for name, buffer in own.items() if name not in tensors}
-    for name, values in tensors.items():
-        is_counter = name in own and not own[name].is_floating_point()
-        used[name] = values.round().to(own[name].dtype) if is_counter else values
-    # A copy, since a module may normalise its input in place, or take views that need this order.
-    images = images.clone(memory_format=torch.contiguous_format)
-    untied = {alias: used[name] for alias, name in owners(module).items() if name in used}
-    output = torch.func.functional_call(module, untied, (images,), tie_weights=False)
-    for name in own.keys() & tensors.keys():
-        if untied[name] is not tensors[name]:
-            tensors[name].copy_(untied[name].detach())
-    return _logits_in(output)
+class Copies:
+    """Gives the module as it was made, however the last copy has been used."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self._first = recipe, recipe.made()
+        # Unpickling is quicker than making it again, which may read files or draw every weight.
+        self._saved = _saved(self._first)
+
+    def fresh(self) -> nn.Module:
+        if self._saved:
+            module: nn.Module = torch.load(io.BytesIO(self._saved), weights_only=False)
+            return module
+        module = self.recipe.made()
+        is_shared = set(map(id, module.parameters())) & set(map(id, self._first.parameters()))
+        return copy.deepcopy(module) if is_shared else module
+
+    def classes(self) -> list[type]:
+        return list({type(part): None for part in self._first.modules()})
+
+
+def has_gradient_hooks(module: nn.Module) -> bool:
+    hooks = ("_backward_hooks", "_post_accumulate_grad_hooks")
+    return any(getattr(each, name, None) for each in module.parameters() for name in hooks)
+
+
+def _saved(module: nn.Module) -> bytes | None:
+    """The module pickled, or None if a pickle cannot hold all of it."""
+    if has_gradient_hooks(module):
+        return None
+    stream = io.BytesIO()
+    pickling: Any = handed
+    try:
+        torch.save(module, stream, pickle_module=pickling, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+        torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+    except Exception:  # As with TorchScript, a parametrization or an open file.
+        return None
+    return stream.getvalue()
+
+
+def load_state(module: nn.Module, values: Mapping[str, Tensor]) -> None:
+    """Load these entries, and keep the module's own for the rest."""
+    state = module.state_dict()  # It carries the versions that some layers' loaders ask for.
+    state.update(values)
+    module.load_state_dict(state)
 
 
 def owners(module: nn.Module) -> dict[str, str]:
@@ -68,9 +102,6 @@ def owners(module: nn.Module) -> dict[str, str]:
     return {name: first.setdefault(id(tensor), name) for name, tensor in named}
 
 
-def _logits_in(output: Any) -> Tensor:
-    found = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", output)
-    problem = f"it returns a {type(output).__name__}; return the logits, or what has `.logits`"
-    require(isinstance(found, Tensor), problem)
-    assert isinstance(found, Tensor)
-    return found
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers, each under its first name."""
+    return dict([*module.named_parameters(), *module.named_buffers()])

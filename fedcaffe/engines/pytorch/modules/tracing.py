@@ -1,11 +1,10 @@
-"""Traces a module with `torch.fx` into our layers, and checks that they give what it gives."""
+"""Traces a module with `torch.fx`, and translates the trace into our layers."""
 
 from __future__ import annotations
 
-import copy
 import operator
 import random
-from typing import Any
+from typing import Any, Mapping
 
 import numpy as np
 import torch
@@ -15,82 +14,112 @@ from torch import Tensor, fx, nn
 from fedcaffe.engines.pytorch import ops
 from fedcaffe.engines.pytorch.modules import equivalents
 from fedcaffe.engines.pytorch.modules.equivalents import FLATTEN, SAME, Layer, Untraceable
-from fedcaffe.engines.pytorch.modules.recipe import owners
-from fedcaffe.engines.pytorch.modules.survey import Trial, copied_tensors, gradients_of
+from fedcaffe.engines.pytorch.modules.outputs import Call, Calls, Reading
+from fedcaffe.engines.pytorch.modules.recipe import has_gradient_hooks, owners, tensors_of
 from fedcaffe.nets.architecture import IMAGES, Body, value_named
 from fedcaffe.nets.graph import Node
 from layers.draws import seeded
+from layers.user_code.hidden_state import changed, snapshot
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_LOG_SOFTMAX = (F.log_softmax, torch.log_softmax, "log_softmax", nn.LogSoftmax)
+_SHIFTS = (F.log_softmax, torch.log_softmax, "log_softmax", nn.LogSoftmax)
+_SOFTMAX = (F.softmax, torch.softmax, "softmax", nn.Softmax)
 
 
-def traced(
-    module: nn.Module, images: Tensor, training: bool, trial: Trial, moving: set[str]
-) -> Body:
-    """`trial` is the module's own pass over the images in this mode, where `moving` changed."""
-    module.train(training)
-    if any(getattr(part, hooks) for part in module.modules() for hooks in _HOOKS):
+def traced(module: nn.Module, images: Tensor, reading: Reading) -> Body:
+    """The module's layers in the mode that it is in. Tracing leaves the module unfit for use."""
+    hooks = (vars(part).get(name) for part in module.modules() for name in (*_HOOKS, "forward"))
+    if any(hooks) or has_gradient_hooks(module):
         raise Untraceable("it has hooks")
     try:
-        graph = _fx_graph(copy.deepcopy(module))  # Code on buffers really runs in a trace.
-        with seeded(0), torch.set_grad_enabled(training):
-            params = copied_tensors(module)
-            body, logits = _Translation(module, params, images).of(graph)
-            gradients = gradients_of(logits, params) if training else {}
+        graph = _fx_graph(module)
+        with seeded(0), torch.no_grad():
+            return _Translation(module, images, reading).of(graph)
     except Untraceable:
         raise
     except Exception as error:  # Proxies reach the user's code, where anything can go wrong.
         raise Untraceable(f"torch.fx cannot trace it ({type(error).__name__})") from error
-    found, expected = logits.log_softmax(-1), trial.logits.log_softmax(-1)
-    if found.shape != expected.shape or not found.allclose(expected, 1e-4, 1e-6):
-        raise Untraceable("its trace gives other logits, as after a change in place")
-    for name in moving - {key for node in body.nodes for key in node.params}:
-        raise Untraceable(f"it changes its buffer {name}")
-    if not _are_alike(gradients, trial.gradients):
-        raise Untraceable("it stops or changes gradients on the way")
-    return body
 
 
-def _are_alike(found: dict[str, Tensor], expected: dict[str, Tensor]) -> bool:
-    """Loosely, since rounding can tip a ReLU, and some gradients are rounding alone."""
-    noise = 1e-4 * max((float(values.norm()) for values in expected.values()), default=0)
-    gaps = ((found[name] - values).norm() - values.norm() / 20 for name, values in expected.items())
-    return all(gap <= noise for gap in gaps)
+def run(body: Body, params: Mapping[str, Tensor], images: Tensor) -> Tensor:
+    """The logits of the traced layers."""
+    values = {IMAGES: images}
+    for node in body.nodes:
+        values[node.outputs[0]] = _output(node, values, params)
+    return values[body.logits]
+
+
+def _output(node: Node, values: Mapping[str, Tensor], params: Mapping[str, Tensor]) -> Tensor:
+    inputs, blobs = [values[name] for name in node.inputs], [params[key] for key in node.params]
+    return ops.apply(node.type, {**node.attrs, "planar": True}, inputs, blobs)[0]
+
+
+class _Tracer(fx.Tracer):
+    """Refuses a step under a mode of its own, which a trace does not record."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._modes = _modes()
+
+    def create_node(self, *arguments: Any, **options: Any) -> fx.Node:
+        if _modes() != self._modes:
+            raise Untraceable("part of it runs under no_grad or autocast")
+        return super().create_node(*arguments, **options)
+
+    def create_arg(self, value: Any) -> Any:
+        """Sizes are often NumPy's numbers, which `torch.fx` does not take."""
+        return super().create_arg(value.item() if isinstance(value, np.generic) else value)
+
+
+def _modes() -> tuple[bool, ...]:
+    return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda"))
 
 
 def _fx_graph(module: nn.Module) -> fx.Graph:
+    """Trace it, and refuse whatever really happened on the way, as a trace leaves that out."""
+
     def draws() -> tuple[float, ...]:
         return random.random(), np.random.random(), float(torch.rand(()))  # noqa: NPY002
 
     with seeded(0):
         untouched = draws()
-    with seeded(0):
-        graph = fx.Tracer().trace(module)
+    before = snapshot({"its attribute ": module})
+    with seeded(0), torch.set_grad_enabled(module.training):
+        with Calls() as recorded:
+            graph = _Tracer().trace(module)
         if draws() != untouched:
             raise Untraceable("it draws random numbers, which a trace would fix")
+    for call in filter(_has_really_run, recorded.calls):
+        raise Untraceable(f"it calls {call.function.__name__} on tensors of its own")
+    for path in changed(before, snapshot({"its attribute ": module})):
+        raise Untraceable(f"it changes {path.replace(' .', ' ')}")
     return graph
+
+
+def _has_really_run(call: Call) -> bool:
+    is_asked = isinstance(call.result, (fx.Proxy, torch.device, torch.dtype, torch.Size))
+    return not is_asked and any(isinstance(each, Tensor) for each in (*call.arguments, call.result))
 
 
 class _Translation:
     """Each node is run as it is added, which gives the shapes."""
 
-    def __init__(self, module: nn.Module, params: dict[str, Tensor], images: Tensor) -> None:
-        self._module, self._owners, self._params = module, owners(module), params
+    def __init__(self, module: nn.Module, images: Tensor, reading: Reading) -> None:
+        self._module, self._owners, self._params = module, owners(module), tensors_of(module)
+        self._reading = reading
         self._tensors = {IMAGES: images}
         self._makers: dict[str, Node] = {}
         self._values: dict[fx.Node, str] = {}
         self._sizes: dict[fx.Node, Any] = {}
 
-    def of(self, graph: fx.Graph) -> tuple[Body, Tensor]:
+    def of(self, graph: fx.Graph) -> Body:
         first, *steps, last = graph.nodes
         self._values[first] = IMAGES
+        self._returned = self._reading.picked(last.args[0])
         for step in steps:
             self._add(step)
-        returned = last.args[0]
-        logits = self._values[returned["logits"] if isinstance(returned, dict) else returned]
         shapes = {value: tuple(tensor.shape[1:]) for value, tensor in self._tensors.items()}
-        return Body(tuple(self._makers.values()), shapes, logits), self._tensors[logits]
+        return Body(tuple(self._makers.values()), shapes, self._values[self._returned])
 
     def _concrete(self, step: fx.Node) -> Any:
         return self._sizes[step] if step in self._sizes else self._tensors[self._values[step]]
@@ -119,14 +148,15 @@ class _Translation:
         self._makers[value] = Node(
             f"model.{step.name}", layer.type, inputs, (value,), layer.attrs, keys
         )
-        operands = [self._tensors[name] for name in inputs], [self._params[key] for key in keys]
-        (self._tensors[value],) = ops.apply(layer.type, {**layer.attrs, "planar": True}, *operands)
+        self._tensors[value] = _output(self._makers[value], self._tensors, self._params)
 
     def _layer(self, step: fx.Node, arguments: Any, options: dict[str, Any]) -> Layer:
         part = self._module.get_submodule(str(step.target)) if step.op == "call_module" else None
-        is_last = [user.op for user in step.users] == ["output"]
-        if is_last and (step.target if part is None else type(part)) in _LOG_SOFTMAX:
-            return SAME  # It moves each row by a constant, which the loss takes away again.
+        # A log-softmax moves each row by a constant, which the loss takes away again.
+        idle = _SOFTMAX if self._reading.gives_probabilities else _SHIFTS
+        is_last = step is self._returned and len(step.users) == 1
+        if is_last and (step.target if part is None else type(part)) in idle:
+            return SAME
         if part is None:
             return equivalents.of_function(step.target, arguments, options)
         return equivalents.of_module(part, tuple(arguments[0].shape[1:]))
