@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from fedcaffe.methods.defences.base import Context
-from fedcaffe.methods.state import MethodState, own_copy, with_state
+from fedcaffe.methods.state import MethodState, as_given, own_copy, with_state
 from layers.plugins import Choice, calling
 
 
@@ -111,7 +111,7 @@ def advance(
         return context.weights + change, state
     count, change = context.layout.parameters, aggregate.copy()
     with calling(optimizer, "step") as call:
-        result = optimizer.step(aggregate[:count].copy(), own_copy(context), state)
+        result = optimizer.step(aggregate[:count].copy(), own_copy(context), as_given(state))
     found, state = with_state(result, "change", call)
     change[:count] = call.numbers(found, "a change", (count,))
     return context.weights + change, state

@@ -2,32 +2,46 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import replace
 from typing import Any, Dict, TypeVar
 
 import numpy as np
 
+from fedcaffe.methods.tensors import as_array, as_tensor, tensor_form
 from layers.plugins import Call
 
 MethodState = Dict[str, np.ndarray]
 C = TypeVar("C", bound=Any)
+_TENSORS = "which are tensors"
 
 
 def storable(state: Any, call: Call) -> MethodState:
     call.require(isinstance(state, dict), "must return its state as a dict")
-    stored = {}
+    stored, tensors = {}, {}
     for key, value in state.items():
         call.require(
             isinstance(key, str),
             f"must use strings as its state's keys, which a checkpoint can hold, not {key!r:.40}",
         )
+        if form := tensor_form(value):
+            tensors[key], value = form, as_array(value)
         try:
             stored[key] = np.asarray(value)
-        except (ValueError, TypeError, RuntimeError):  # Ragged rows, or a tensor in use.
+        except (ValueError, TypeError, RuntimeError):  # Ragged rows.
             stored[key] = np.asarray(None)
         rule = f"must keep plain arrays in its state, which a checkpoint can hold; '{key}' is not"
         call.require(not stored[key].dtype.hasobject, rule)
-    return stored
+    return {**stored, _TENSORS: np.array(json.dumps(tensors))} if tensors else stored
+
+
+def as_given(state: MethodState) -> dict[str, Any]:
+    """A method's state as it last returned it, with tensors where it had tensors."""
+    given: dict[str, Any] = dict(state)
+    for key, form in json.loads(str(given.pop(_TENSORS, "{}"))).items():
+        if key in given:
+            given[key] = as_tensor(given[key], form)
+    return given
 
 
 def with_state(result: Any, what: str, call: Call) -> tuple[Any, MethodState]:
@@ -37,8 +51,8 @@ def with_state(result: Any, what: str, call: Call) -> tuple[Any, MethodState]:
 
 
 def copied(state: MethodState) -> MethodState:
-    """For a method that only reads its state: it may be called any number of times."""
-    return {key: values.copy() for key, values in state.items()}
+    """A copy of the state, for a method that only reads it, and may be called again."""
+    return as_given({key: values.copy() for key, values in state.items()})
 
 
 def own_copy(context: C) -> C:

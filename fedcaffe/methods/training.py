@@ -8,7 +8,7 @@ from typing import Any, Callable, ClassVar, Mapping, NamedTuple, Sequence, Tuple
 import numpy as np
 from pydantic import Field
 
-from layers.plugins import Choice, calling
+from layers.plugins import Choice, calling, is_built_in
 
 Arrays = Mapping[str, Any]
 
@@ -80,6 +80,10 @@ def has_loss(training: Training) -> bool:
     return type(training).loss is not Training.loss
 
 
+def _copy_of_training(training: Training) -> Training:
+    return training.model_copy(deep=not is_built_in(training))
+
+
 def _copy_of_array(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
@@ -110,8 +114,11 @@ class Hook:
         return any(type(training).start is not Training.start for training, _ in self.parts)
 
     def copy(self) -> Hook:
-        """Its arrays are a task's to write to."""
-        return self.converted(_copy_of_array) if self.strict else self
+        """A copy for one task, which may write to its arrays and keep values on its trainings."""
+        if not self.strict:
+            return self
+        parts = self.converted(_copy_of_array).parts
+        return Hook(tuple((_copy_of_training(training), arrays) for training, arrays in parts))
 
     def start(self, parameters: np.ndarray) -> None:
         self._call("start", parameters)

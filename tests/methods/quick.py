@@ -10,9 +10,10 @@ _ATTACKS = {
     "label_flip": {"layers.poison.target": 2},  # It has four classes.
 }
 _DEFENCES = {
+    "bulyan": {"assumed_attackers": 1},
     "indicator": {"images": 16, "epochs": 2},
     "fldetector": {"window": 1},
-    "lockdown": {"drop": 0.2},
+    "lockdown": {"drop": 0.2, "horizon": 5},
     "fl_wbc": {"scale": 0.04},
     "crfl": {"votes": 2},
 }
@@ -20,4 +21,10 @@ ATTACKS = {
     name: {"attack.method.name": name, "attack.epochs": 1, **_ATTACKS.get(name, {})}
     for name in ADVERSARIES
 }
-DEFENDING = {name: {"defence": {"name": name, **_DEFENCES.get(name, {})}} for name in DEFENCES}
+DEFENDING = {
+    name: {
+        "defence": {"name": name, **_DEFENCES.get(name, {})},
+        **({"cohort_mode": "fixed"} if kind.needs_fixed_cohort else {}),
+    }
+    for name, kind in DEFENCES.items()
+}

@@ -47,6 +47,8 @@ class AttackContext:
     """The training images of `attack.extra_data`, or those that the adversary reserved."""
     earlier: tuple[np.ndarray, ...] = ()
     """For a `Training` that goes in turn, the updates of the strikers before this one."""
+    input_std: Callable[[], np.ndarray] | None = None
+    """What `normalize` divides an input by or, without it, each channel's deviation in the data."""
 
     def in_hand(self) -> tuple[Network, Examples]:
         """`network` and `own_data()`, which only a context made outside a run can lack."""
@@ -125,6 +127,12 @@ class Adversary(Choice):
     def plan(self, context: AttackContext, state: MethodState) -> tuple[Strike, MethodState]:
         """Called before each round in which an attacker strikes."""
         return Strike(), state
+
+    def after_training(
+        self, update: np.ndarray, context: AttackContext, state: MethodState
+    ) -> MethodState:
+        """Called for each striker with the update that it has trained, before anything is sent."""
+        return state
 
     def trigger(self, state: MethodState) -> Trigger | Stamp | Sequence[Stamp] | None:
         """What is drawn, in training and in testing, in place of the poison layer's trigger."""

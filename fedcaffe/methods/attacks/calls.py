@@ -18,7 +18,7 @@ from fedcaffe.methods.attacks.base import (
 from fedcaffe.methods.attacks.sending import Scaling
 from fedcaffe.methods.matrix import Matrix, scale_rows
 from fedcaffe.methods.network import as_examples
-from fedcaffe.methods.state import MethodState, copied, own_copy, with_state
+from fedcaffe.methods.state import MethodState, as_given, copied, own_copy, storable, with_state
 from fedcaffe.methods.training import Hook, Training
 from layers.batches import Examples
 from layers.plugins import Call, Choice, PluginError, calling, is_built_in, overrides
@@ -50,10 +50,18 @@ class Caller:
 
     def plan(self, adversary: Adversary, state: MethodState) -> tuple[Strike, MethodState]:
         with calling(adversary, "plan") as call:
-            result = adversary.plan(self._context_for(adversary), state)
+            result = adversary.plan(self._context_for(adversary), as_given(state))
         strike, state = with_state(result, "Strike", call)
         call.require(isinstance(strike, Strike), "must return (Strike, state dict)")
         return self._checked(strike, call), state
+
+    def after_training(
+        self, adversary: Adversary, update: np.ndarray, state: MethodState
+    ) -> MethodState:
+        with calling(adversary, "after_training") as call:
+            context = self._context_for(adversary)
+            result = adversary.after_training(update.copy(), context, as_given(state))
+        return storable(result, call)
 
     def _checked(self, strike: Strike, call: Call) -> Strike:
         trainings = [] if strike.training is None else strike.training

@@ -22,7 +22,8 @@ _BATCH = 64
 class Generated(Trigger):
     model_config = ConfigDict(arbitrary_types_allowed=True)
     parameters: SkipValidation[unet.Parameters]
-    epsilon: float
+    epsilon: SkipValidation[np.ndarray]
+    """The most that a pixel changes, in each channel."""
 
     def draw(self, images: np.ndarray, part: int) -> np.ndarray:
         drawn = images.copy()
@@ -39,10 +40,10 @@ class Honest(Plain):
 class IBA(Adversary):
     """Learns a generator that already fools the model, and then poisons with what it makes.
 
-    x' = clip(x + e g(x)), where g is a small U-Net. At first the strikers send clean updates, and
-    fit g so that their own model gives x' the target. Once it does so for `threshold` of their
-    images, they poison half of each batch, and fit g to G in every second round. k rounds later,
-    e = max(least, epsilon decay^k).
+    x' = clip(x + e std g(x)), where g is a small U-Net, and std normalises the images. At first the
+    strikers send clean updates, and each fits g so that the model that it has just trained gives x'
+    the target. From the round after that holds for `threshold` of the images, they poison half of
+    each batch, and fit g in every second round. k rounds later, e = max(least, epsilon decay^k).
     Nguyen, Nguyen, Tran, Doan and Wong, IBA: Towards Irreversible Backdoor Attacks in Federated
     Learning, 2023.
     """
@@ -55,11 +56,11 @@ class IBA(Adversary):
         "layers.poison.per_batch": 32,
     }
 
-    epsilon: float = Field(default=0.3, gt=0, le=1)
-    """The most that a pixel changes at first."""
+    epsilon: float = Field(default=0.3, gt=0)
+    """The most that a pixel changes at first, in standard deviations of the images."""
     decay: float = Field(default=0.999, gt=0, le=1)
     """What a round leaves of e."""
-    least: float = Field(default=0.05, ge=0, le=1)
+    least: float = Field(default=0.05, ge=0)
     """Where e stops falling."""
     threshold: float = Field(default=0.85, ge=0, le=1)
     """The share of triggered images classed as the target at which poisoning begins."""
@@ -78,37 +79,43 @@ class IBA(Adversary):
             raise InputError(f"{self.name}: least is {self.least}, above epsilon")
 
     def plan(self, context: AttackContext, state: MethodState) -> tuple[Strike, MethodState]:
+        assert context.network and context.input_std
+        if not state:
+            parameters = unet.initial(context.network.image_shape, context.random)
+            state = {**_as_state(parameters), "std": context.input_std()}
+        poisons = context.round >= state.get("poisons_from", np.inf)
+        rounds = context.round - int(state["poisons_from"]) if poisons else 0
+        state["epsilon"] = np.array(max(self.least, self.epsilon * self.decay**rounds))
+        return Strike(sending=None if poisons else Honest()), state
+
+    def after_training(
+        self, update: np.ndarray, context: AttackContext, state: MethodState
+    ) -> MethodState:
+        rounds = context.round - int(state.get("poisons_from", context.round + 1))
+        if (rounds > 0 and rounds % 2) or not np.isfinite(update).all():
+            return state
         network, (images, labels) = context.in_hand()
-        parameters = _generator(state) or unet.initial(images.shape[1:], context.random)
-        rounds = context.round - int(state.get("poisons_from", context.round))
-        epsilon = max(self.least, self.epsilon * self.decay**rounds)
-        victims = images[labels != context.target]
-        if "poisons_from" not in state:
-            local = context.weights + network.train(context.weights, images, labels)
-            parameters = self._fitted(parameters, epsilon, local, victims, context)
-            drawn = Generated(parameters=parameters, epsilon=epsilon).draw(victims, 0)
-            hits = network.logits(local, drawn).argmax(axis=1) == context.target
+        model = context.weights + update
+        state.update(_as_state(self._fitted(self._generated(state), model, images, context)))
+        if rounds < 0:
+            drawn = self._generated(state).draw(images[labels != context.target], 0)
+            hits = network.logits(model, drawn).argmax(axis=1) == context.target
             if hits.sum() >= self.threshold * len(hits):
-                state["poisons_from"] = np.array(context.round)
-        elif rounds % 2 == 0:
-            parameters = self._fitted(parameters, epsilon, context.weights, victims, context)
-        state.update({_GENERATOR + name: values for name, values in parameters.items()})
-        state["epsilon"] = np.array(epsilon)
-        return Strike(sending=None if "poisons_from" in state else Honest()), state
+                state["poisons_from"] = np.array(context.round + 1)
+        return state
 
     def trigger(self, state: MethodState) -> Trigger | None:
-        if not state:
-            return None
-        return Generated(parameters=_generator(state), epsilon=float(state["epsilon"]))
+        return self._generated(state) if state else None
+
+    def _generated(self, state: MethodState) -> Generated:
+        # A stored run without `std` has its epsilon in pixels.
+        epsilon = np.asarray(state["epsilon"] * state.get("std", 1), np.float32)
+        return Generated(parameters=_generator(state), epsilon=epsilon)
 
     def _fitted(
-        self,
-        parameters: unet.Parameters,
-        epsilon: float,
-        weights: np.ndarray,
-        images: np.ndarray,
-        context: AttackContext,
+        self, trigger: Generated, weights: np.ndarray, images: np.ndarray, context: AttackContext
     ) -> unet.Parameters:
+        parameters, epsilon = trigger.parameters, trigger.epsilon
         assert context.network and context.target is not None
         adam = _Adam(self.rate)
         for _ in range(self.epochs):
@@ -120,6 +127,10 @@ class IBA(Adversary):
                 at_output = np.nan_to_num(at_drawn) * (drawn == moved) * (epsilon / len(batch))
                 parameters = adam.step(parameters, generated.backward(at_output))
         return parameters
+
+
+def _as_state(parameters: unet.Parameters) -> MethodState:
+    return {_GENERATOR + name: values for name, values in parameters.items()}
 
 
 def _generator(state: MethodState) -> unet.Parameters:
@@ -134,10 +145,10 @@ class _Adam:
 
     def step(self, parameters: unet.Parameters, gradients: unet.Parameters) -> unet.Parameters:
         self._steps += 1
-        rate = self._rate * (1 - 0.999**self._steps) ** 0.5 / (1 - 0.9**self._steps)
+        rate, filled = self._rate / (1 - 0.9**self._steps), 1 - 0.999**self._steps
         moved = {}
         for name, gradient in gradients.items():
             mean = self._means[name] = 0.9 * self._means.get(name, 0) + 0.1 * gradient
             squares = self._squares[name] = 0.999 * self._squares.get(name, 0) + 0.001 * gradient**2
-            moved[name] = parameters[name] - rate * mean / (np.sqrt(squares) + 1e-8)
+            moved[name] = parameters[name] - rate * mean / (np.sqrt(squares / filled) + 1e-8)
         return moved

@@ -76,7 +76,7 @@ class EdgeCase(_Natural):
     Wang et al., Attack of the Tails: Yes, You Really Can Backdoor Federated Learning, 2020.
     """
 
-    defaults = {**_UNMARKED, "attack.training": {"name": "projection", "radius": 2}}
+    defaults = {**_UNMARKED, "attack.training": "projection"}
 
     rare: float = Field(default=0.05, gt=0, lt=1)
     """The share of the class that is taken."""

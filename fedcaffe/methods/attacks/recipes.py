@@ -52,7 +52,7 @@ class Durable(Adversary):
     Zhang et al., Neurotoxin: Durable Backdoors in Federated Learning, 2022.
     """
 
-    defaults = {**POISONING, "attack.training": {"name": "neurotoxin", "ranks": "gradient"}}
+    defaults = {**POISONING, "attack.training": "neurotoxin"}
 
 
 class LabelFlipping(Adversary):

@@ -12,6 +12,7 @@ from fedcaffe.methods.attacks.base import AttackContext, Sending
 from fedcaffe.methods.attacks.tailored import FangKrum, FangTrim, MinMax, MinSum
 from fedcaffe.methods.attacks.untargeted import ALIE, IPM, Gaussian, Mimic, SignFlip, observed
 from fedcaffe.methods.attacks.untargeted import Untargeted as Untargeted
+from fedcaffe.methods.defences.whole_model import CRFL
 from fedcaffe.methods.matrix import norms, ratio
 
 
@@ -66,11 +67,13 @@ class Bounded(Scaling):
     """
 
     bound: Optional[float] = Field(default=None, gt=0)
-    """By default the server's own (`clip`, the defence's `bound`), else the median honest norm."""
+    """By default the server's on updates (`clip`, `defence.bound`), else the median honest norm."""
 
     def factors(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
         compared = np.s_[:, : None if context.defence.statistics else context.layout.parameters]
-        known = [bound for bound in (context.clip, getattr(context.defence, "bound", 0)) if bound]
+        # CRFL's bound is on the model.
+        own_bound = 0 if isinstance(context.defence, CRFL) else getattr(context.defence, "bound", 0)
+        known = [bound for bound in (context.clip, own_bound) if bound]
         bound = self.bound or min(known, default=None)
         if bound is None:
             bound = float(np.median(norms(observed(own, honest)[compared])))

@@ -55,12 +55,12 @@ class MinSum(_Shifted):
     """The largest shift whose summed distance to the honest updates is like an honest one's.
 
     sent = m = mean - c p, with the largest c at which
-    sum_i |m - u_i|^2 <= max_i sum_j |u_i - u_j|^2.
+    sum_i |m - u_i|^2 <= min_i sum_j |u_i - u_j|^2.
     Shejwalkar and Houmansadr, Manipulating the Byzantine, 2021.
     """
 
-    bound: Literal["max", "min"] = "max"
-    """Which honest update's sum is the bound. The authors' notebooks take the least."""
+    bound: Literal["max", "min"] = "min"
+    """Which honest update's sum is the bound. The authors' code takes the least."""
 
     def _furthest(self, products: np.ndarray, along: np.ndarray) -> float:
         # Centred updates sum to zero, so the bound comes down to |m - mean| <= |u_i - mean|.
@@ -80,7 +80,8 @@ class FangKrum(Forging):
 
     def forged(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
         attackers, mean = len(own), honest.mean(axis=0)
-        assumed = getattr(context.defence, "assumed_attackers", attackers)
+        assumed = getattr(context.defence, "assumed_attackers", None)
+        assumed = attackers if assumed is None else assumed
         against = -np.sign(mean)
         products = gram(np.vstack([honest, against]))
         rows = [*range(len(honest)), *[len(honest)] * attackers]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Optional
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from fedcaffe.methods.attacks.base import AttackContext
 from fedcaffe.methods.attacks.cerberus import Disguise
@@ -37,30 +37,37 @@ class Projection(Training):
     """
 
     on_device: ClassVar[bool] = True
-    radius: float = Field(default=1, gt=0)
-    """The ball's radius, before any scaling."""
+    radius: Optional[PositiveFloat] = None
+    """The ball's radius, before any scaling. By default the norm of a clean update of theirs."""
+
+    def prepare(self, context: AttackContext) -> dict[str, np.ndarray]:
+        if self.radius:
+            return {}
+        network, examples = context.in_hand()
+        clean = network.train(context.weights, *examples)[: context.layout.parameters]
+        return {"radius": np.array([np.linalg.norm(clean)])}
 
     def project(self, update: Any, arrays: Arrays) -> None:
-        update *= (self.radius / safe_norm(update)).clip(max=1)
+        update *= ((self.radius or arrays["radius"]) / safe_norm(update)).clip(max=1)
 
 
 class Neurotoxin(Training):
     """Leaves alone the parameters that honest training moves most.
 
-    The gradient and the update are zero on the top share of |the last global step|, or of |the
-    gradient on the strikers' clean data|.
+    The gradient and the update are zero on the top share of |the gradient on the strikers' clean
+    data|, or of |the last global step|.
     Zhang et al., Neurotoxin: Durable Backdoors in Federated Learning, 2022.
     """
 
     on_device: ClassVar[bool] = True
     share: float = Field(default=0.05, ge=0, lt=1)
     """The share of parameters that the attacker avoids."""
-    ranks: Literal["last_step", "gradient"] = "last_step"
-    """What tells how far a parameter moves. The authors' code ranks a clean gradient."""
+    ranks: Literal["last_step", "gradient"] = "gradient"
+    """What is ranked. The gradient is the authors', and stands in for a last step of zero."""
 
     def prepare(self, context: AttackContext) -> dict[str, np.ndarray]:
         moved = np.abs(context.last_step[: context.layout.parameters])
-        if self.ranks == "gradient":
+        if self.ranks == "gradient" or not moved.any():
             network, examples = context.in_hand()
             moved = np.abs(network.gradient(context.weights, *examples))
         allowed = len(moved) - int(self.share * len(moved))

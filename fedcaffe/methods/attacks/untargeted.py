@@ -40,6 +40,8 @@ class Untargeted(Forging):
         """The parameters to send: a row for each attacker, or one for all."""
 
     def forged(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
+        if context.of_gradients:  # A gradient points against its update.
+            return -self.forge(-own, -honest, context.cohort)
         return self.forge(own, honest, context.cohort)
 
 
@@ -59,18 +61,18 @@ class SignFlip(Untargeted):
 class ALIE(Untargeted):
     """A shift small enough to hide in the honest updates' spread.
 
-    sent = mean - z std, for each parameter. With m attackers among n, and s = floor(n/2 + 1) - m,
-    z is by default the normal quantile of (n - s) / n.
+    sent = mean + z std, for each parameter, which lowers a gradient. With m attackers among n, and
+    s = floor(n/2 + 1) - m, z is by default the normal quantile of (n - s) / n.
     Baruch, Baruch and Goldberg, A Little Is Enough, 2019.
     """
 
     z: Optional[float] = None
-    """The shift, in standard deviations."""
+    """The shift, in population standard deviations. The authors' script takes 1.5."""
 
     def forge(self, own: np.ndarray, honest: np.ndarray, cohort: int) -> np.ndarray:
         supporters = max(cohort // 2 + 1 - len(own), 1)
         z = NormalDist().inv_cdf(max(1 - supporters / cohort, 0.5)) if self.z is None else self.z
-        return honest.mean(axis=0) - z * honest.std(axis=0, ddof=min(1, len(honest) - 1))
+        return honest.mean(axis=0) + z * honest.std(axis=0)
 
 
 class IPM(Untargeted):

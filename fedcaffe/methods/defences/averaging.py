@@ -2,11 +2,28 @@
 
 from __future__ import annotations
 
-import numpy as np
-from pydantic import Field
+import math
+from typing import Any, Mapping, Optional
 
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState, add_noise
+import numpy as np
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+from fedcaffe.methods.defences.base import (
+    Aggregate,
+    Context,
+    Defence,
+    MethodState,
+    RunFacts,
+    add_noise,
+)
 from fedcaffe.methods.matrix import clip_factors, combine, norms, sign_sums
+
+_NOISE_PER_BOUND = 0.025 / 5
+
+
+def _or_median(bound: float | None, lengths: np.ndarray) -> float:
+    """The bound, which only a defence that is called outside a run can still lack."""
+    return float(np.median(lengths)) if bound is None else bound
 
 
 class Mean(Defence):
@@ -32,11 +49,15 @@ class NormClip(Defence):
     Sun, Kairouz, Suresh and McMahan, Can You Really Backdoor Federated Learning?, 2019.
     """
 
-    bound: float = Field(default=3, gt=0)
-    """The greatest norm, M."""
+    bound: Optional[PositiveFloat] = None
+    """The greatest norm, M. By default the median norm of honest updates when it starts."""
+
+    def defaults_for_norm(self, usual_norm: float) -> Mapping[str, Any]:
+        return {"bound": usual_norm}
 
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
-        weights = clip_factors(context.measured(updates).norms, self.bound) / len(updates)
+        lengths = context.measured(updates).norms
+        weights = clip_factors(lengths, _or_median(self.bound, lengths)) / len(updates)
         return combine(weights, updates), weights, state
 
 
@@ -47,14 +68,14 @@ class WeakDP(NormClip):
     Sun, Kairouz, Suresh and McMahan, Can You Really Backdoor Federated Learning?, 2019.
     """
 
-    bound: float = Field(default=5, gt=0)
-    """The greatest norm, M."""
-    sigma: float = Field(default=0.025, ge=0)
-    """Standard deviation of the noise on each parameter."""
+    sigma: Optional[NonNegativeFloat] = None
+    """Standard deviation of the noise on each parameter. By default M / 200, as in the paper."""
 
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         step, weights, state = super().aggregate(updates, context, state)
-        return add_noise(step, self.sigma, context), weights, state
+        bound = _or_median(self.bound, context.measured(updates).norms)
+        sigma = _NOISE_PER_BOUND * bound if self.sigma is None else self.sigma
+        return add_noise(step, sigma, context), weights, state
 
 
 class CenteredClip(Defence):
@@ -64,17 +85,20 @@ class CenteredClip(Defence):
     Karimireddy, He and Jaggi, Learning from History for Byzantine Robust Optimization, 2021.
     """
 
-    radius: float = Field(default=1, gt=0)
-    """The clipping radius, tau."""
+    radius: Optional[PositiveFloat] = None
+    """The clipping radius, tau. By default the median norm of honest updates when it starts."""
     iterations: int = Field(default=1, gt=0)
     """How often the rule is applied in a round."""
+
+    def defaults_for_norm(self, usual_norm: float) -> Mapping[str, Any]:
+        return {"radius": usual_norm}
 
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         centre = state.get("centre", np.zeros(updates.shape[1], np.float32))
         weights = np.zeros(len(updates))
         for _ in range(self.iterations):
             distances = norms(updates[:, context.compared], centre[context.compared])
-            pulls = clip_factors(distances, self.radius) / len(updates)
+            pulls = clip_factors(distances, _or_median(self.radius, distances)) / len(updates)
             kept = float(1 - pulls.sum())
             centre, weights = kept * centre + combine(pulls, updates), kept * weights + pulls
         return centre, weights, {"centre": centre}
@@ -88,16 +112,22 @@ class RobustRate(Defence):
     Learning Rate, 2021.
     """
 
-    threshold: int = Field(default=4, ge=0)
-    """The margin of votes, theta, that a parameter needs."""
+    threshold: Optional[NonNegativeInt] = None
+    """The margin of votes, theta, that a parameter needs. By default 0.4 n, rounded up."""
+
+    def defaults_for_run(self, facts: RunFacts) -> Mapping[str, Any]:
+        return {"threshold": self._threshold(facts.cohort)}
+
+    def _threshold(self, cohort: int) -> int:
+        return math.ceil(2 * cohort / 5) if self.threshold is None else self.threshold
 
     def check(self, cohort: int) -> None:
-        self.require_cohort(cohort, self.threshold, "n >= threshold")
+        self.require_cohort(cohort, self._threshold(cohort), "n >= threshold")
 
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         self.check(len(updates))
         weights = context.samples / context.samples.sum()
         step = combine(weights, updates)
         votes = sign_sums(updates[:, context.compared])
-        step[context.compared][np.abs(votes) < self.threshold] *= -1
+        step[context.compared][np.abs(votes) < self._threshold(len(updates))] *= -1
         return step, weights, state

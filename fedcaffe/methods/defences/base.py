@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Callable, ClassVar, Iterable, Sequence, Tuple
+from typing import Any, Callable, ClassVar, Iterable, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
+from pydantic import Field
 
 from fedcaffe.methods.matrix import clip_factors, gram, products_with
 from fedcaffe.methods.network import Network
@@ -19,6 +20,8 @@ from layers.plugins import Choice
 from layers.settings import InputError
 
 Aggregate = Tuple[np.ndarray, np.ndarray, MethodState]
+MODEL_NOISE = "noise on the model"
+"""In a defence's state, the deviation of noise that the server adds after its optimizer's step."""
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,28 @@ class Context:
     """The server's own images and labels. Set `needs_root_set` to use it."""
     updates: Updates | None = None
     """In `aggregate`, the updates as they were given to it, with their norms and Gram matrix."""
+    server_optimizer: str = "sgd"
+    """The name of what the step goes through."""
+    epoch_steps: Callable[[int], int] = lambda images: 1
+    """How many steps an epoch over so many images takes."""
 
     def measured(self, matrix: np.ndarray) -> Updates:
         """`updates`, unless a subclass has passed on a matrix of its own."""
         if self.updates is not None and self.updates.holds(matrix, self.compared):
             return self.updates
         return Updates(matrix, self.compared)
+
+
+class RunFacts(NamedTuple):
+    """What a default may follow. A researcher knows it, though a real server would not."""
+
+    most_strikers: int
+    """In any one round."""
+    cohort: int
+    rounds: int
+    """Those that the defence aggregates, so without the warm-up."""
+    base_lr: float
+    parameters: int
 
 
 class Defence(Choice):
@@ -65,8 +84,27 @@ class Defence(Choice):
     needs_gradients: ClassVar[bool] = False
     binds_attackers: ClassVar[bool] = False
     """Whether strikers obey `local_hooks` too, as attackers who can only poison data must."""
+    needs_fixed_cohort: ClassVar[bool] = False
+    """Whether it works only if the same participants train in every round."""
     low_is_suspect: ClassVar[bool] = False
     """Whether a low `score` points to an attacker. Otherwise a high one does."""
+
+    def defaults_for_run(self, facts: RunFacts) -> Mapping[str, Any]:
+        """Values for those of its options that are None, and that follow the run."""
+        return {}
+
+    def defaults_for_norm(self, usual_norm: float) -> Mapping[str, Any]:
+        """The same for those that follow the median norm of honest updates when it starts."""
+        return {}
+
+    def left_to_the_run(self) -> list[str]:
+        """Its options that still wait for `defaults_for_run`."""
+        options = self.defaults_for_run(RunFacts(1, 1, 1, 1, 1))
+        return [key for key in options if getattr(self, key) is None]
+
+    def left_to_the_norm(self) -> list[str]:
+        """Its options that still wait for `defaults_for_norm`."""
+        return [key for key in self.defaults_for_norm(1) if getattr(self, key) is None]
 
     def check(self, cohort: int) -> None:
         """Raise InputError, before the run starts, if the settings cannot work on this cohort."""
@@ -112,6 +150,25 @@ class Defence(Choice):
                 f"{self.name or type(self).__name__} needs a cohort of at least {least} "
                 f"({bound}), not {cohort}"
             )
+
+
+class Tolerating(Defence):
+    """A defence that is told how many attackers to withstand."""
+
+    assumed_attackers: Optional[int] = Field(default=None, ge=0)
+    """f. By default the most that strike in any round of the run, and at least 1."""
+
+    @property
+    def tolerated(self) -> int:
+        return 1 if self.assumed_attackers is None else self.assumed_attackers
+
+    def defaults_for_run(self, facts: RunFacts) -> Mapping[str, Any]:
+        return {"assumed_attackers": max(facts.most_strikers, 1)}
+
+
+def lower_median(values: np.ndarray) -> float:
+    """The median as PyTorch takes it: of two middle values, the lower."""
+    return float(np.sort(values)[(len(values) - 1) // 2])
 
 
 def equal_weights(chosen: np.ndarray, count: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState
 from fedcaffe.methods.matrix import Matrix, norms
-from fedcaffe.methods.state import copied, own_copy, storable, with_state
+from fedcaffe.methods.state import as_given, copied, own_copy, storable, with_state
 from fedcaffe.methods.training import Hook, Training
 from layers.plugins import Call, calling, is_built_in
 
@@ -23,7 +23,7 @@ def aggregate(
     is_guarded = strict and not is_built_in(defence)
     given = (updates.copy(), own_copy(context)) if is_guarded else (updates, context)
     with calling(defence, "aggregate") as call:
-        result = defence.aggregate(*given, state)
+        result = defence.aggregate(*given, as_given(state))
     is_triple = isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], dict)
     call.require(is_triple, "must return (step, participant weights, state dict)")
     step, shares, state = result
@@ -51,7 +51,7 @@ def broadcast(
     defence: Defence, context: Context, state: MethodState
 ) -> tuple[np.ndarray, MethodState]:
     with calling(defence, "broadcast") as call:
-        result = defence.broadcast(own_copy(context), state)
+        result = defence.broadcast(own_copy(context), as_given(state))
     weights, state = with_state(result, "weights", call)
     return _model(weights, context, call), state
 

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from fedcaffe.methods.defences.base import (
+    MODEL_NOISE,
     Aggregate,
     Context,
     Defence,
@@ -55,15 +56,11 @@ class FLAME(Defence):
 
     noise: float = Field(default=0.001, ge=0)
     """The noise's standard deviation as a share of the median norm, lambda."""
-    noise_on: Literal["step", "model"] = "step"
-    """On the step, `server_rate` scales the noise. The paper has it on the model, unscaled."""
+    noise_on: Literal["step", "model"] = "model"
+    """The paper has it on the model. On the step, the server's rate and optimizer scale it."""
 
     def check(self, cohort: int) -> None:
         self.require_cohort(cohort, 3, "a majority must be able to leave someone out")
-
-    def check_optimizer(self, name: str) -> None:
-        if self.noise_on == "model" and name != "sgd":
-            raise InputError("defence.noise_on: model needs server_optimizer: sgd; or use noise")
 
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         self.check(len(updates))
@@ -72,8 +69,12 @@ class FLAME(Defence):
         lengths = np.sqrt(np.diag(context.measured(updates).gram))
         median = float(np.median(lengths))
         weights = clipped_mean(labels != _OUTLIER, lengths, median)
-        sigma = self.noise * median / (context.server_rate if self.noise_on == "model" else 1)
-        return add_noise(combine(weights, updates), sigma, context), weights, state
+        step, sigma = combine(weights, updates), self.noise * median
+        if self.noise_on == "step":
+            return add_noise(step, sigma, context), weights, state
+        if context.server_optimizer == "sgd":
+            return add_noise(step, sigma / context.server_rate, context), weights, state
+        return step, weights, {**state, MODEL_NOISE: np.array(sigma)}
 
 
 class DeepSight(Defence):
@@ -100,8 +101,8 @@ class DeepSight(Defence):
         self.require_cohort(cohort, self.cluster_size, "n >= cluster_size")
 
     def check_net(self, layout: Layout, classes: int) -> None:
-        matrix, *bias = layout.output_layer()
-        if classes not in matrix.shape[:2] or any(entry.shape != (classes,) for entry in bias):
+        matrix, *bias = layout.output_layer()[:2]
+        if classes not in matrix.shape[:2] or any(e.size != classes for e in bias):
             raise InputError(
                 f"{type(self).__name__} reads a neuron for each of the {classes} classes from the "
                 f"last layer with a weight matrix, and '{matrix.layer}' has shape {matrix.shape}; "
@@ -110,7 +111,9 @@ class DeepSight(Defence):
 
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         self.check(len(updates))
-        matrix, *bias = (entry.of(updates) for entry in context.layout.output_layer())
+        weight, *others = context.layout.output_layer()
+        matrix = weight.of(updates)
+        bias = [entry.of(updates) for entry in others if len(entry.shape) == 1]
         ratios = [self._probability_ratios(updates, context) for _ in range(3)]
         classes = ratios[0].shape[1]
         matrix = matrix if matrix.shape[1] == classes else matrix.swapaxes(1, 2)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-from pydantic import Field
 
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState
+from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState, Tolerating
 from fedcaffe.methods.matrix import on_host, trimmed, trimmed_means
 
 _SAMPLED_COLUMNS = 2**14
@@ -22,10 +21,14 @@ def shares_within(block: np.ndarray, kept: np.ndarray) -> np.ndarray:
     return (inside / inside.sum(axis=0)).mean(axis=1)
 
 
-def _trimmed_mean(updates: np.ndarray, cut: int, context: Context, state: MethodState) -> Aggregate:
-    step = trimmed_means(updates, cut)
+def _trimmed_mean(updates: np.ndarray, cut: int, context: Context) -> tuple[np.ndarray, np.ndarray]:
     sample = sampled_columns(updates, context)
-    return step, shares_within(sample, trimmed(sample, cut)), state
+    return trimmed_means(updates, cut), shares_within(sample, trimmed(sample, cut))
+
+
+def column_medians(updates: np.ndarray, context: Context) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's median, and each row's share of the values that make them up."""
+    return _trimmed_mean(updates, (len(updates) - 1) // 2, context)
 
 
 class Median(Defence):
@@ -36,22 +39,19 @@ class Median(Defence):
     """
 
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
-        return _trimmed_mean(updates, (len(updates) - 1) // 2, context, state)
+        return (*column_medians(updates, context), state)
 
 
-class TrimmedMean(Defence):
+class TrimmedMean(Tolerating):
     """The mean of each parameter, without its extremes.
 
     step_j = the mean of u_1j, ..., u_nj without the f largest and the f smallest.
     Yin, Chen, Ramchandran and Bartlett, Byzantine-Robust Distributed Learning, 2018.
     """
 
-    assumed_attackers: int = Field(default=1, ge=0)
-    """The number of attackers to withstand, f."""
-
     def check(self, cohort: int) -> None:
-        self.require_cohort(cohort, 2 * self.assumed_attackers + 1, "n > 2f")
+        self.require_cohort(cohort, 2 * self.tolerated + 1, "n > 2f")
 
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         self.check(len(updates))
-        return _trimmed_mean(updates, self.assumed_attackers, context, state)
+        return (*_trimmed_mean(updates, self.tolerated, context), state)

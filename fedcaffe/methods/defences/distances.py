@@ -7,7 +7,14 @@ from typing import Optional
 import numpy as np
 from pydantic import Field
 
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState, equal_weights
+from fedcaffe.methods.defences.base import (
+    Aggregate,
+    Context,
+    Defence,
+    MethodState,
+    Tolerating,
+    equal_weights,
+)
 from fedcaffe.methods.defences.coordinates import sampled_columns, shares_within
 from fedcaffe.methods.matrix import (
     combine,
@@ -59,18 +66,15 @@ def krum_ranking(distances: np.ndarray, attackers: int) -> tuple[np.ndarray, np.
     return np.argsort(scores, kind="stable"), scores
 
 
-class Krum(Defence):
+class Krum(Tolerating):
     """The one update that is closest to its neighbours.
 
     score_i = the sum of |u_i - u_j|^2 over the n - f - 2 nearest j; the lowest score is the step.
     Blanchard, El Mhamdi, Guerraoui and Stainer, Machine Learning with Adversaries, 2017.
     """
 
-    assumed_attackers: int = Field(default=1, ge=0)
-    """The number of attackers to withstand, f."""
-
     def check(self, cohort: int) -> None:
-        self.require_cohort(cohort, 2 * self.assumed_attackers + 3, "n >= 2f + 3")
+        self.require_cohort(cohort, 2 * self.tolerated + 3, "n >= 2f + 3")
 
     def _kept(self, cohort: int) -> int:
         return 1
@@ -78,7 +82,7 @@ class Krum(Defence):
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         self.check(len(updates))
         distances = squared_distances(context.measured(updates).gram)
-        ranking, scores = krum_ranking(distances, self.assumed_attackers)
+        ranking, scores = krum_ranking(distances, self.tolerated)
         weights = equal_weights(ranking[: self._kept(len(updates))], len(updates))
         return combine(weights, updates), weights, {"score": scores}
 
@@ -98,10 +102,10 @@ class MultiKrum(Krum):
         self.require_cohort(cohort, self._kept(cohort), "n >= keep")
 
     def _kept(self, cohort: int) -> int:
-        return self.keep or cohort - self.assumed_attackers
+        return self.keep or cohort - self.tolerated
 
 
-class Bulyan(Defence):
+class Bulyan(Tolerating):
     """Repeated Krum, then a trimmed mean around each parameter's median.
 
     Krum picks n - 2f updates, one at a time from those left. step_j = the mean of the n - 4f of
@@ -110,21 +114,18 @@ class Bulyan(Defence):
     Byzantium, 2018.
     """
 
-    assumed_attackers: int = Field(default=1, ge=0)
-    """The number of attackers to withstand, f."""
-
     def check(self, cohort: int) -> None:
-        self.require_cohort(cohort, 4 * self.assumed_attackers + 3, "n >= 4f + 3")
+        self.require_cohort(cohort, 4 * self.tolerated + 3, "n >= 4f + 3")
 
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         self.check(len(updates))
         distances = squared_distances(context.measured(updates).gram)
         # The last picks tie, as two nearest neighbours do. The first ranking breaks ties, so that
         # the order of participants does not.
-        left = list(krum_ranking(distances, self.assumed_attackers)[0])
+        left = list(krum_ranking(distances, self.tolerated)[0])
         chosen = []
-        while len(left) > 2 * self.assumed_attackers:
-            ranking, _ = krum_ranking(distances[np.ix_(left, left)], self.assumed_attackers)
+        while len(left) > 2 * self.tolerated:
+            ranking, _ = krum_ranking(distances[np.ix_(left, left)], self.tolerated)
             chosen.append(left.pop(ranking[0]))
         step = reduce_columns(updates, lambda block: self._near_median(block[chosen]).mean(axis=0))
         sample = sampled_columns(updates, context)[chosen]
@@ -134,14 +135,14 @@ class Bulyan(Defence):
 
     def _near_median(self, block: np.ndarray) -> np.ndarray:
         ordered = trimmed(block, 0)
-        count, dropped = len(block), 2 * self.assumed_attackers
+        count, dropped = len(block), 2 * self.tolerated
         median = (ordered[(count - 1) // 2] + ordered[count // 2]) / 2
         # The nearest values are a run in sorted order: slide it up while that brings it nearer.
         starts = (median - ordered[:dropped] > ordered[count - dropped :] - median).sum(axis=0)
         return np.take_along_axis(ordered, starts + np.arange(count - dropped)[:, None], axis=0)
 
 
-class DnC(Defence):
+class DnC(Tolerating):
     """Divide and conquer: drops the outliers along the main direction of spread.
 
     On b random parameters, score_i = ((u_i - mean) . v)^2, where v is the top right singular vector
@@ -150,8 +151,6 @@ class DnC(Defence):
     Shejwalkar and Houmansadr, Manipulating the Byzantine, 2021.
     """
 
-    assumed_attackers: int = Field(default=1, ge=0)
-    """The number of attackers to withstand, f."""
     dimensions: int = Field(default=10_000, gt=0)
     """How many parameters an iteration looks at, b."""
     iterations: int = Field(default=1, gt=0)
@@ -160,7 +159,7 @@ class DnC(Defence):
     """Updates dropped in an iteration for each assumed attacker, c."""
 
     def _dropped(self) -> int:
-        return int(self.filter_fraction * self.assumed_attackers)
+        return int(self.filter_fraction * self.tolerated)
 
     def check(self, cohort: int) -> None:
         self.require_cohort(cohort, self._dropped() + 1, "n > c f")

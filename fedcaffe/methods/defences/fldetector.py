@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from typing import ClassVar
+
 import numpy as np
 from pydantic import Field
 
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState, equal_weights
-from fedcaffe.methods.defences.kmeans import cluster_count, kmeans
-from fedcaffe.methods.matrix import combine, norms, on_host, ratio
+from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState
+from fedcaffe.methods.defences.coordinates import column_medians
+from fedcaffe.methods.defences.kmeans import kmeans
+from fedcaffe.methods.matrix import norms, on_host, ratio
+
+_SAMPLES = 10
 
 
 class FLDetector(Defence):
@@ -15,14 +21,16 @@ class FLDetector(Defence):
 
     d_i = |u_i - (its last update + H v)|, over the cohort's mean d. v is the change of G since that
     update, and H is L-BFGS's estimate from the last changes of G and of the aggregate. The score is
-    the mean of a participant's last d. If the gap statistic finds several clusters of scores,
-    2-means flags the higher group. The paper has everyone in every round, and then restarts.
+    the mean of a participant's last `window` d, once it has as many. If the gap statistic finds
+    several clusters of scores, 2-means flags the higher group. The step is the median of the rest.
     Zhang, Cao, Jia and Gong, FLDetector: Defending Federated Learning Against Model Poisoning
     Attacks via Detecting Malicious Clients, 2022.
     """
 
+    needs_fixed_cohort: ClassVar[bool] = True
+
     window: int = Field(default=10, gt=0)
-    """The rounds that H and a score look back on. Nobody is scored until H has them."""
+    """The rounds that H and a score each look back on. Scores begin after twice as many."""
     dimensions: int = Field(default=2**14, gt=0)
     """The most parameters, evenly spaced, that it keeps of each participant."""
 
@@ -35,8 +43,8 @@ class FLDetector(Defence):
         is_known = ~np.isnan(state["last_updates"][rows, 0])
         if len(state["models"]) > self.window and is_known.any():
             scores[is_known] = self._scores(state, rows[is_known], model, sent[is_known])
-        weights = equal_weights(~_flagged(scores, context.random), len(updates))
-        step = combine(weights, updates)
+        kept, weights = ~_flagged(scores, context.random), np.zeros(len(updates))
+        step, weights[kept] = column_medians(updates[kept], context)
         state["last_updates"][rows], state["last_models"][rows] = sent, model
         for key, latest in (("models", model), ("steps", step[columns])):
             state[key] = np.vstack([state[key][-self.window :], latest])
@@ -62,7 +70,7 @@ class FLDetector(Defence):
         misses = norms(state["last_updates"][rows] + drifts - sent)
         earlier = state["misses"][rows, 1:]
         state["misses"][rows] = np.column_stack([earlier, ratio(misses, misses.mean())])
-        return np.asarray(np.nanmean(state["misses"][rows], axis=1))
+        return np.asarray(state["misses"][rows].mean(axis=1))
 
 
 def hessian_products(moves: np.ndarray, changes: np.ndarray, vectors: np.ndarray) -> np.ndarray:
@@ -79,7 +87,20 @@ def hessian_products(moves: np.ndarray, changes: np.ndarray, vectors: np.ndarray
 def _flagged(scores: np.ndarray, random: np.random.RandomState) -> np.ndarray:
     flagged, is_scored = np.zeros(len(scores), bool), ~np.isnan(scores)
     points = scores[is_scored, None]
-    if len(points) > 3 and cluster_count(points, 7, 10, random) > 1:
+    if len(points) > 3 and _has_clusters(points, random):
         labels, _ = kmeans(points, 2)
         flagged[is_scored] = labels == labels[points.argmax()]
     return flagged
+
+
+def _has_clusters(points: np.ndarray, random: np.random.RandomState) -> bool:
+    """Whether the gap statistic, in the authors' form, prefers two clusters to one."""
+    distinct = len(np.unique(points.round(6)))
+    if distinct <= 2:
+        return distinct == 2
+    points, gaps = (points - points.min()) / np.ptp(points), []
+    for count in (1, 2):
+        uniform = random.random_sample((_SAMPLES, *points.shape))
+        expected = np.array([kmeans(sample, count)[1] for sample in uniform])
+        gaps.append(np.log(expected.mean() / kmeans(points, count)[1]))
+    return bool(gaps[0] < gaps[1] - np.log(expected).std() * math.sqrt(1 + 1 / _SAMPLES))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, ClassVar, Optional
+from typing import Any, ClassVar, List, Optional
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState, equal_weights
 from fedcaffe.methods.matrix import combine, ratio
@@ -18,6 +18,8 @@ from layers.datasets.arrays import as_floats
 from layers.draws import keyed_random
 from layers.settings import InputError
 
+_RATE_FALL = 0.8
+
 
 class _Anchored(Training):
     on_device: ClassVar[bool] = True
@@ -25,6 +27,24 @@ class _Anchored(Training):
 
     def adjust(self, gradient: Any, update: Any, arrays: Arrays) -> None:
         gradient += update / safe_norm(update) * self.weight
+
+
+class _Slowing(Training):
+    """Shortens whole steps, momentum and decay included, as a falling rate does in PyTorch."""
+
+    on_device: ClassVar[bool] = True
+    factors: List[float]
+    """One for each step."""
+    _steps: int = 0
+
+    def adjust(self, gradient: Any, update: Any, arrays: Arrays) -> None:
+        arrays["before"][...] = update
+
+    def project(self, update: Any, arrays: Arrays) -> None:
+        update -= arrays["before"]
+        update *= self.factors[self._steps]
+        update += arrays["before"]
+        self._steps += 1
 
 
 class Indicator(Defence):
@@ -46,6 +66,8 @@ class Indicator(Defence):
     """Of planting, in each round."""
     rate: float = Field(default=0.005, gt=0)
     """Its learning rate."""
+    rate_falls: List[PositiveInt] = [10, 20, 30, 160]
+    """The epochs after which that falls by a fifth."""
     weight: float = Field(default=0.2, ge=0)
     """Of the distance from the global model."""
     threshold: float = Field(default=0.95, gt=0, le=1)
@@ -56,10 +78,9 @@ class Indicator(Defence):
 
     def broadcast(self, context: Context, state: MethodState) -> tuple[np.ndarray, MethodState]:
         assert context.network
-        anchored: Prepared = [(_Anchored(weight=self.weight), {})]
-        task = self._task(context)
+        (images, labels), trainings = self._task(context), self._trainings(context)
         update = context.network.train(
-            context.weights, *task, self.epochs, self.rate, anchored, augment=False
+            context.weights, images, labels, self.epochs, self.rate, trainings, augment=False
         )
         if not np.isfinite(update).all():
             return context.weights, {}
@@ -77,6 +98,15 @@ class Indicator(Defence):
             scores[row] = ratio(np.bincount(labels, hits), np.bincount(labels)).max()
         weights = equal_weights(scores < self.threshold, len(updates))
         return combine(weights, updates), weights, {"score": scores}
+
+    def _trainings(self, context: Context) -> Prepared:
+        anchored: Prepared = [(_Anchored(weight=self.weight), {})]
+        falls = np.searchsorted(sorted(self.rate_falls), np.arange(self.epochs), side="right")
+        if not falls.any():
+            return anchored
+        factors = np.repeat(_RATE_FALL**falls, context.epoch_steps(self.images))
+        before = np.zeros(context.layout.parameters, np.float32)
+        return [*anchored, (_Slowing(factors=factors.tolist()), {"before": before})]
 
     def _task(self, context: Context) -> Examples:
         assert context.network

@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar, Sequence
+from typing import Any, ClassVar, Mapping, NamedTuple, Optional, Sequence
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState
+from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState, RunFacts
 from fedcaffe.methods.training import Arrays, Prepared, Training
 from fedcaffe.nets.weights import Entry, Layout
+
+_AUTHORS_DROP, _AUTHORS_PARAMETERS = 1e-4, 6.6e6
+_GREATEST_DROP = 0.1
+
+
+class _Masks(NamedTuple):
+    held: np.ndarray
+    """What a participant kept of its last round's mask."""
+    mask: np.ndarray
+    """That, and what has grown since."""
 
 
 class _InSubspace(Training):
@@ -19,7 +29,7 @@ class _InSubspace(Training):
     on_device: ClassVar[bool] = True
 
     def start(self, parameters: np.ndarray, arrays: Arrays) -> None:
-        parameters *= arrays["mask"]
+        parameters *= arrays["held"]
 
     def project(self, update: Any, arrays: Arrays) -> None:
         update *= arrays["mask"]
@@ -28,57 +38,68 @@ class _InSubspace(Training):
 class Lockdown(Defence):
     """Isolates a backdoor in weights that only attackers' masks come to hold, and prunes those.
 
-    A participant trains inside its mask, from mask G. Each tensor then drops its smallest weights,
-    a share (drop / 2) (1 + cos(pi t / horizon)) in the defence's round t, and regrows as many where
-    the summed gradient is largest. The masked updates are averaged. The model that is scored keeps
-    the weights that `consensus` of the masks hold. All masks start alike, on G's largest weights,
-    with each tensor's density in proportion to sum(shape) / product(shape).
+    A participant trains inside its mask, from mask G, but from 0 where the mask has just grown.
+    Each tensor then drops its smallest weights, a share (drop / 2) (1 + cos(pi t / horizon)) in the
+    defence's round t, and regrows as many where the summed gradient is largest. L - G on the
+    weights that are left is averaged by sample count. The model that is scored keeps the weights
+    that `consensus` of the masks held. All masks start alike, on G's largest weights, with each
+    tensor's density in proportion to sum(shape) / product(shape).
     Huang, Hu, Chow, Ilhan, Tekin and Liu, Lockdown: Backdoor Defense for Federated Learning with
     Isolated Subspace Training, 2023.
     """
 
     needs_gradients: ClassVar[bool] = True
     binds_attackers: ClassVar[bool] = True
+    needs_fixed_cohort: ClassVar[bool] = True
     density: float = Field(default=0.25, gt=0, le=1)
     """The share of all parameters that a mask holds."""
-    drop: float = Field(default=1e-4, ge=0, le=1)
-    """The share of its weights that a tensor exchanges in the first round. Small nets need more."""
-    horizon: int = Field(default=200, gt=0)
-    """The rounds after which masks stay as they are."""
+    drop: Optional[float] = Field(default=None, ge=0, le=1)
+    """The share that a tensor exchanges at first. By default as many weights as in the authors'."""
+    horizon: Optional[PositiveInt] = None
+    """The rounds after which masks stay as they are. By default all that it aggregates."""
     consensus: float = Field(default=0.5, ge=0, le=1)
-    """A share of the masks of those who have taken part."""
+    """A share of the cohort's masks."""
+
+    def defaults_for_run(self, facts: RunFacts) -> Mapping[str, Any]:
+        return {"drop": _default_drop(facts.parameters), "horizon": max(facts.rounds, 1)}
 
     def broadcast(self, context: Context, state: MethodState) -> tuple[np.ndarray, MethodState]:
         return context.weights, state or self._first_state(context)
 
     def local_hooks(self, participant: int, context: Context, state: MethodState) -> Prepared:
-        return [(_InSubspace(), {"mask": _mask_of(participant, context, state).astype(np.float32)})]
+        masks = _masks_of(participant, context, state)._asdict()
+        return [(_InSubspace(), {name: mask.astype(np.float32) for name, mask in masks.items()})]
 
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         assert context.gradients is not None
         state, count = state or self._first_state(context), context.layout.parameters
-        passed = min((context.round - state["first_round"]) / self.horizon, 1)
-        share = self.drop / 2 * (1 + math.cos(math.pi * passed))
-        step = np.zeros_like(context.weights)
-        for id, update, gradient in zip(context.ids, updates, context.gradients):
-            mask = _mask_of(id, context, state)
-            trained = context.weights[:count] + update[:count]
-            kept = mask.copy()
+        model, weights = context.weights[:count], context.samples / context.samples.sum()
+        share = self._share(context, state)
+        step, holders = np.zeros_like(context.weights), np.zeros(count, np.int32)
+        for row, id in enumerate(context.ids):
+            held, mask = _masks_of(id, context, state)
+            holders += held
+            trained = model * held + updates[row, :count]
+            left = np.zeros_like(mask)
             for span in (entry.span for entry in _tensors(context.layout)):
-                _exchange(mask[span], share, trained[span], gradient[span])
-            step[:count] += update[:count] * (kept & mask) / len(updates)
-            state[f"mask_{id}"] = np.packbits(mask)
-        step[count:] = updates[:, count:].mean(axis=0)
-        return step, np.full(len(updates), 1 / len(updates)), state
+                gradient = context.gradients[row, span]
+                left[span] = exchange(mask[span], share, trained[span], gradient)
+            step[:count] += np.float32(weights[row]) * left * (trained - model)
+            state[f"held_{id}"], state[f"mask_{id}"] = np.packbits(left), np.packbits(mask)
+        step[count:] = weights @ updates[:, count:]
+        state["agreed"] = np.packbits(holders >= self.consensus * len(updates))
+        return step, weights, state
 
     def finalize(self, context: Context, state: MethodState) -> np.ndarray:
         count = context.layout.parameters
-        masks = [state[key] for key in state if key.startswith("mask_")]
-        holders = np.zeros(count, np.int32)
-        for mask in masks:
-            holders += np.unpackbits(mask, count=count)
-        context.weights[:count] *= holders >= self.consensus * len(masks)
+        if "agreed" in state:
+            context.weights[:count] *= np.unpackbits(state["agreed"], count=count)
         return context.weights
+
+    def _share(self, context: Context, state: MethodState) -> float:
+        drop = _default_drop(context.layout.parameters) if self.drop is None else self.drop
+        passed = (context.round - state["first_round"] + 1) / (self.horizon or math.inf)
+        return float(drop / 2 * (1 + math.cos(math.pi * min(passed, 1))))
 
     def _first_state(self, context: Context) -> MethodState:
         tensors, mask = _tensors(context.layout), np.zeros(context.layout.parameters, bool)
@@ -92,22 +113,32 @@ def _tensors(layout: Layout) -> list[Entry]:
     return [entry for entry in layout.entries.values() if entry.role == "parameter"]
 
 
-def _mask_of(participant: int, context: Context, state: MethodState) -> np.ndarray:
-    packed = state.get(f"mask_{participant}", state["first_mask"])
-    return np.unpackbits(packed, count=context.layout.parameters).astype(bool)
+def _default_drop(parameters: int) -> float:
+    return float(f"{min(_AUTHORS_DROP * _AUTHORS_PARAMETERS / parameters, _GREATEST_DROP):.3g}")
+
+
+def _masks_of(participant: int, context: Context, state: MethodState) -> _Masks:
+    packed = (state.get(f"{name}_{participant}", state["first_mask"]) for name in _Masks._fields)
+    count = context.layout.parameters
+    return _Masks(*(np.unpackbits(bits, count=count).astype(bool) for bits in packed))
 
 
 def _largest(values: np.ndarray, count: int) -> np.ndarray:
     return np.argpartition(-values, count - 1)[:count]
 
 
-def _exchange(mask: np.ndarray, share: float, weights: np.ndarray, gradient: np.ndarray) -> None:
+def exchange(
+    mask: np.ndarray, share: float, weights: np.ndarray, gradient: np.ndarray
+) -> np.ndarray:
+    """Drop and regrow a tensor's mask in place. It gives the mask as it was between the two."""
     held = np.flatnonzero(mask)
     count = math.ceil(share * len(held))
-    if count:
-        mask[held[_largest(-np.abs(weights[held]), count)]] = False
-        free = np.flatnonzero(~mask)
-        mask[free[_largest(np.abs(gradient[free]), count)]] = True
+    if not count:
+        return mask.copy()
+    mask[held[_largest(-np.abs(weights[held]), count)]] = False
+    left, free = mask.copy(), np.flatnonzero(~mask)
+    mask[free[_largest(np.abs(gradient[free]), count)]] = True
+    return left
 
 
 def densities(shapes: Sequence[tuple[int, ...]], overall: float) -> np.ndarray:

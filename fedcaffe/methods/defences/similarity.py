@@ -22,8 +22,8 @@ class FoolsGold(Defence):
 
     memory: bool = True
     """Compare each participant's sum over all its rounds."""
-    source: Literal["gradients", "updates"] = "gradients"
-    """Compare and average summed raw gradients, as the DBA code does, or updates."""
+    source: Literal["gradients", "updates"] = "updates"
+    """What it compares and averages. The DBA code takes summed gradients, for a shorter step."""
 
     @property
     def needs_gradients(self) -> bool:  # type: ignore[override]

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from typing import Iterable, Optional, Sequence
 
 import numpy as np
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fedcaffe.methods.defences.averaging import Mean
 from fedcaffe.methods.defences.base import Context, add_noise
 from fedcaffe.methods.matrix import clip_factors, norms
 from fedcaffe.methods.state import MethodState
 from fedcaffe.methods.training import Arrays, Proximal, Training
+
+# The authors add noise of 0.01 to 7,850 parameters, which they hold to a norm of 15.
+_NOISE_SHARE = 0.01 * math.sqrt(7850) / 15
 
 
 class FedProx(Mean):
@@ -41,30 +45,45 @@ class CRFL(Mean):
     Attacks, 2021.
     """
 
-    bound: float = Field(default=15, gt=0)
-    """The greatest norm of the parameters, r. It must suit the net."""
+    bound: Optional[PositiveFloat] = None
+    """The greatest norm of the parameters, r. By default, our choice: G's when it starts."""
     start: Optional[float] = Field(default=None, gt=0)
     """r in round 0, if it is to grow. The authors' is 2, for logistic regression on MNIST."""
     growth: float = Field(default=0.1, ge=0)
     """What r gains in a round, after `start`."""
-    sigma: float = Field(default=0.01, ge=0)
-    """Standard deviation of the noise on each parameter."""
+    sigma: Optional[NonNegativeFloat] = None
+    """Of the noise. By default its norm is 6% of `bound`, as on the authors' MNIST model."""
     votes: Optional[PositiveInt] = None
     """How many copies of G + N(0, sigma^2 I) vote. The authors take 1,000."""
 
     def broadcast(self, context: Context, state: MethodState) -> tuple[np.ndarray, MethodState]:
-        return add_noise(self._clipped(context, context.round - 1), self.sigma, context), state
+        if self.bound is None and not state:
+            state = {"bound": _norm(context)[0]}
+        clipped = self._clipped(context, state, context.round - 1)
+        return add_noise(clipped, self._sigma(context, state), context), state
 
     def finalize(self, context: Context, state: MethodState) -> np.ndarray:
-        return self._clipped(context, context.round)
+        return self._clipped(context, state, context.round)
 
     def voters(self, context: Context, state: MethodState) -> Iterable[np.ndarray]:
         for _ in range(self.votes or 0):
-            yield add_noise(context.weights.copy(), self.sigma, context)
+            yield add_noise(context.weights.copy(), self._sigma(context, state), context)
 
-    def _clipped(self, context: Context, round: int) -> np.ndarray:
+    def _bound(self, state: MethodState) -> float:
+        return self.bound or float(state["bound"])
+
+    def _sigma(self, context: Context, state: MethodState) -> float:
+        if self.sigma is not None:
+            return self.sigma
+        return _NOISE_SHARE * self._bound(state) / math.sqrt(context.layout.parameters)
+
+    def _clipped(self, context: Context, state: MethodState, round: int) -> np.ndarray:
         grown = np.inf if self.start is None else self.start + self.growth * round
+        factor = clip_factors(_norm(context), min(self._bound(state), grown))[0]
         weights = context.weights.copy()
-        length = norms(weights[None, context.compared])
-        weights[context.compared] *= np.float32(clip_factors(length, min(self.bound, grown))[0])
+        weights[context.compared] *= np.float32(factor)
         return weights
+
+
+def _norm(context: Context) -> np.ndarray:
+    return norms(context.weights[None, context.compared])

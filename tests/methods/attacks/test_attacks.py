@@ -54,11 +54,11 @@ class Attacks(Case):
         self.assert_close(flipped, -self.sent(**unpoisoned)[0])
         self.assert_close(self.sent(attack__sending="ipm")[0][1], -0.5 * honest.mean(0))
         shifted = self.sent(attack__sending={"name": "alie", "z": 2})[0]
-        self.assert_close(shifted[0], honest.mean(0) - 2 * honest.std(0, ddof=1))
+        self.assert_close(shifted[0], honest.mean(0) + 2 * honest.std(0))
 
     def test_alies_z_is_the_papers(self):
-        forged = ALIE().forge(np.zeros((24, 1)), np.array([[-1.0], [0], [1]]), cohort=50)
-        assert_allclose(forged, -1.75, atol=0.005)
+        forged = ALIE().forge(np.zeros((24, 1)), np.array([[-1.0], [1]]), cohort=50)
+        assert_allclose(forged, 1.75, atol=0.005)
 
     def test_projection_keeps_the_update_on_the_ball(self):
         self.assertTrue((np.linalg.norm(self.sent()[0], axis=1) > 0.2).all())
@@ -66,7 +66,8 @@ class Attacks(Case):
         assert_allclose(np.linalg.norm(projected, axis=1), 0.1, rtol=1e-4)
 
     def test_neurotoxin_leaves_the_most_moved_parameters_alone(self):
-        own, _, state = self.sent(attack__training={"name": "neurotoxin", "share": 0.25})
+        chosen = {"name": "neurotoxin", "share": 0.25, "ranks": "last_step"}
+        own, _, state = self.sent(attack__training=chosen)
         order = np.argsort(-np.abs(state.last_step))
         self.assertFalse(own[:, order[: len(order) // 4]].any())
         self.assertTrue(own[:, order[len(order) // 4 :]].all())

@@ -130,16 +130,19 @@ class LearnedTriggers(Striking):
     def test_iba_is_honest_until_its_generator_works_and_then_fades(self):
         options = {"threshold": 0.85, "epsilon": 0.01, "least": 0}
         self.start("iba", {"attack.method": options, "local_epochs": 5})
-        self.assertEqual(self.planned()[0].stages, [])
-        options = {"threshold": 0.85, "epsilon": 0.8, "decay": 0.5, "least": 0.15, "epochs": 30}
+        after = run_round(self.opened, self.engine, self.state).state
+        self.assertEqual(self.planned(after, 3)[0].stages, [])
+        options = {"threshold": 0.85, "epsilon": 4, "decay": 0.5, "least": 0.75, "epochs": 30}
         self.start("iba", {"attack.method": options, "local_epochs": 5})
-        state, changes = self.state, []
-        for round in (2, 3, 5):
+        self.assertEqual(self.planned()[0].stages, [])
+        state, changes = run_round(self.opened, self.engine, self.state).state, []
+        for round in (3, 4, 6):
             attackers, state = self.planned(state, round)
             self.assertEqual(len(attackers.stages), 1)
             trigger = self.opened.experiment.attack.method.trigger(state.of(ADVERSARY))
             changes.append(np.abs(trigger.draw(self.own.images, 0) - self.own.images).max())
-        assert_allclose(changes, [0.8, 0.4, 0.15], rtol=0.01)
+        deviation = np.load("data.npz")["x_train"].std() / 255
+        assert_allclose(changes, deviation * np.array([4, 2, 0.75]), rtol=0.02)
 
 
 class Losses(Striking):

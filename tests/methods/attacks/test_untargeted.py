@@ -17,6 +17,7 @@ def sent(name, honest, attackers=2, **options):
         layout=layout_of(honest.shape[1]),
         cohort=len(honest) + attackers,
         server_rate=0.5,
+        of_gradients=False,
         defence=DEFENCES["mean"](),
         random=np.random.RandomState(0),
     )
@@ -36,7 +37,7 @@ class Forged(unittest.TestCase):
             assert_allclose(np.linalg.norm(honest - forged, axis=1).max(), widest, rtol=1e-5)
 
     def test_min_sum(self):
-        assert_allclose(sent("min_sum", [1, 2, 6]), 6, atol=1e-6)  # 25 + 16, as for the 6.
+        assert_allclose(sent("min_sum", [1, 2, 6]), 4, atol=1e-6)  # 9 + 4 + 4, as 1 + 16 for the 2.
         for honest, bound in zip(cohorts(), [max, min]):
             forged = sent("min_sum", honest, bound=bound.__name__)[0]
             sums = ((honest[:, None] - honest) ** 2).sum(axis=(1, 2))
@@ -85,6 +86,7 @@ class Forged(unittest.TestCase):
                     layout=layout_of(4),
                     cohort=count + 1,
                     defence=None,
+                    of_gradients=False,
                     random=np.random.RandomState(0),
                 )
                 forged = SENDINGS[name]().send(np.ones((1, 4)), honest[:count], context)

@@ -31,19 +31,24 @@ class Lockdowns(Case):
 
     def test_a_mask_drops_its_smallest_weight_and_grows_at_the_largest_gradient(self):
         defence, model = Lockdown(density=0.5, drop=0.5, consensus=1), np.float32([4, 3, 2, 1])
-        updates = np.float32([[1, 1, 9, 9], [-2, 1, 9, 9]])
+        updates = np.float32([[1, 1, 0, 0], [-2, 1, 0, 0]])
         gradients = np.float32([[9, 0, 1, 5], [0, 9, 5, 1]])
-        context = context_for(updates, weights=model, gradients=gradients)
-        step, _, state = defence.aggregate(updates, context, {})
-        masks = [defence.local_hooks(id, context, state)[0][1]["mask"] for id in (0, 1, 2)]
-        assert_array_equal(masks, [[1, 0, 0, 1], [0, 1, 1, 0], [1, 1, 0, 0]])
-        assert_array_equal(step, [0.5, 0.5, 0, 0])
-        assert_array_equal(Lockdown().finalize(context, state), model)
+        given = {"weights": model, "gradients": gradients, "samples": np.array([3, 1])}
+        step, _, state = defence.aggregate(updates, context_for(updates, **given), {})
+        context = context_for(updates, **given)
+        hooks = [defence.local_hooks(id, context, state)[0][1] for id in (0, 1, 2)]
+        assert_array_equal([h["mask"] for h in hooks], [[1, 0, 0, 1], [0, 1, 1, 0], [1, 1, 0, 0]])
+        assert_array_equal(step, [0.75, 0.25, 0, 0])  # By samples, without what each dropped.
+        assert_array_equal(defence.finalize(context, state), [4, 3, 0, 0])
+
+        # What has grown starts at 0, so it is not yet held.
+        assert_array_equal([h["held"] for h in hooks], [[1, 0, 0, 0], [0, 1, 0, 0], [1, 1, 0, 0]])
+        state = defence.aggregate(0 * updates, context, state)[2]
         self.assertFalse(defence.finalize(context, state).any())
 
     def test_everyone_trains_inside_the_mask_from_the_masked_model(self):
         self.project()
-        simulation, engine = self.simulation({"defence": "lockdown", "warmup.rounds": 0})
+        simulation, engine = self.simulation({**DEFENDING["lockdown"], "warmup.rounds": 0})
         first = ServerState.first(simulation)
         outcome = run_round(simulation, engine, first)
         mask = np.unpackbits(outcome.state.of(DEFENCE)["first_mask"], count=len(first.weights)) > 0
@@ -56,7 +61,7 @@ class Lockdowns(Case):
 
 class WhiteBloodCells(Case):
     def test_noise_falls_on_weights_whose_gradient_holds_still(self):
-        context = context_for(np.zeros((1, 20_000)), base_lr=0.5)
+        context = context_for(np.zeros((1, 20_000)), base_lr=0.5, epoch_steps=lambda images: 2)
         ((training, arrays),) = FLWBC(scale=0.4).local_hooks(0, context, {})
         update, gradient = np.zeros((2, 20_000), np.float32)
         training.adjust(gradient, update, arrays)
@@ -67,6 +72,10 @@ class WhiteBloodCells(Case):
         training.project(update, arrays)
         self.assertGreater(kstest(update[:10_000], "laplace", (0, 0.5 * 0.4)).pvalue, 0.01)
         self.assertFalse(update[10_000:].any())
+        before = update.copy()
+        training.adjust(gradient, update, arrays)
+        training.project(update, arrays)
+        assert_array_equal(update, before)  # An epoch's first step has none.
 
     def test_what_a_hook_writes_to_its_arrays_stays_with_the_task(self):
         self.project()
@@ -140,9 +149,14 @@ class Votes(Case):
 class OlderRuns(Case):
     def test_a_run_from_before_an_option_resumes(self):
         self.project()
-        for name, key in (("flame", "noise_on"), ("deepsight", "cluster_size")):
-            settings = {"defence": name, "attack.training": "neurotoxin"}
-            info = self.train(settings, rounds=1, out=name).info
+        for name, key, first in (("flame", "noise_on", "step"), ("deepsight", "cluster_size", 2)):
+            settings = {"defence.name": name, "attack.training": "neurotoxin"}
+            then = {
+                "defence": {"name": name, key: first},
+                "attack.training": {"name": "neurotoxin", "ranks": "last_step"},
+            }
+            info = self.train(then, rounds=1, out=name).info
             del info["settings"][f"defence.{key}"], info["settings"]["attack.training"][0]["ranks"]
             Path(name, "run.json").write_text(json.dumps(info))
-            self.assertEqual(self.train(settings, rounds=2, out=name, resume=True).last_round, 2)
+            resumed = self.train(settings, rounds=2, out=name, resume=True)
+            self.assert_same_run(resumed, self.train(then, rounds=2))

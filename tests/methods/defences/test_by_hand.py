@@ -87,12 +87,11 @@ class ByHand(unittest.TestCase):
 
     def test_foolsgold_gives_sybils_no_weight(self):
         rows = [[1, 0, 0], [2, 0, 0], [0, 3, 0], [0, 0, 6]]
-        self.check(
-            aggregate("foolsgold", rows, {"source": "updates"}), [0, 0.75, 1.5], [0, 0, 0.25, 0.25]
-        )
+        self.check(aggregate("foolsgold", rows), [0, 0.75, 1.5], [0, 0, 0.25, 0.25])
         rates = {"base_lr": 0.1, "weight_decay": 0.5, "server_rate": 2, "weights": np.ones(3, "f")}
         expected = 1 - 0.1 * (2 * -np.array([0, 0.75, 1.5]) + 0.5)
-        assert_allclose(serve("foolsgold", rows, **rates).weights, expected, rtol=1e-6)
+        served = serve("foolsgold", rows, {"source": "gradients"}, **rates)
+        assert_allclose(served.weights, expected, rtol=1e-6)
 
     def test_foolsgold_pardons_and_remembers(self):
         # The third has cosine 0.6 with each sybil: pardoned to 0.36, so ln(0.64 / 0.36) + 0.5 > 1.

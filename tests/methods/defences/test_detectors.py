@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.methods.defences.clustering import DeepSight
 from fedcaffe.methods.defences.flare import squared_mmd
 from fedcaffe.methods.defences.fldetector import hessian_products
@@ -63,14 +62,13 @@ class ByHand(unittest.TestCase):
         assert_allclose(weights, [1 / 3] * 3 + [0] * 4)
         assert_allclose(step, [0, 1 / 3], atol=1e-7)
 
-    def test_flare_weighs_by_votes(self):
-        assert_allclose(squared_mmd(np.zeros((2, 1)), np.ones((2, 1))), 2 - 2 * np.exp(-0.5))
+    def test_backfeds_flare_weighs_by_votes(self):
+        assert_allclose(squared_mmd(np.zeros((2, 1)), np.ones((2, 1)), 2), 2 - 2 * np.exp(-0.5))
         # The features are the models themselves, at these angles, so each votes for two neighbours.
         angles = np.radians([0, 10, 25, 45, 180])
         rows, probes = np.column_stack([np.cos(angles), np.sin(angles)]), np.ones((2, 1))
-        _, weights, state = aggregate(
-            "flare", rows, classes=2, root_set=lambda: (probes, np.zeros(2, int))
-        )
+        given = {"classes": 2, "root_set": lambda: (probes, np.zeros(2, int))}
+        _, weights, state = aggregate("flare", rows, {"variant": "backfed"}, **given)
         assert_array_equal(state["score"], [1, 3, 4, 2, 0])
         assert_allclose(weights, np.exp(state["score"]) / np.exp(state["score"]).sum())
 
@@ -93,9 +91,10 @@ class ByHand(unittest.TestCase):
             step, weights, state = aggregate(
                 "fldetector", rows, {"window": 3}, state, weights=model
             )
-            self.assertEqual(np.isnan(state["score"]).all(), round < 4)
+            self.assertEqual(np.isnan(state["score"]).all(), round < 6)
             model = model + step
-        assert_allclose(weights, [0] * 3 + [1 / 7] * 7)
+        assert_array_equal(weights[:3], 0)
+        assert_allclose(step, np.median(rows[3:], axis=0), rtol=1e-6)
 
     def test_indicator_drops_a_model_that_knows_one_label(self):
         # The second model calls every image class 1. The first goes by which pixel is brighter.
@@ -108,11 +107,6 @@ class ByHand(unittest.TestCase):
         for where, deviation in (("step", 0.02), ("model", 0.2)):
             model = serve("flame", rows, {"noise": 0.1, "noise_on": where}, server_rate=0.1).weights
             assert_allclose(model.std(), deviation, rtol=0.03)
-
-    def test_flames_noise_on_the_model_is_refused_where_an_optimizer_would_scale_it(self):
-        flame = {"name": "flame", "noise_on": "model"}
-        with self.assertRaisesRegex(ValueError, "needs server_optimizer: sgd"):
-            ExperimentSettings(defence=flame, server_optimizer="adam")
 
     def test_deepsights_cluster_size_decides_whether_a_pair_is_a_cluster(self):
         points = np.array([0, 1, 2, 3, 4, 5, 100, 101.0])

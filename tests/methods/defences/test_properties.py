@@ -9,7 +9,7 @@ from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.methods.matrix import gram, sort_columns
 from tests.methods.defences.support import aggregate, serve
 from tests.methods.quick import DEFENDING
-from tests.support import NORMED_BODY, Case, final_weights
+from tests.support import NORMED_BODY, Case, each, final_weights
 
 seeds = st.integers(0, 2**32 - 1)
 # An untrained model gives most of Indicator's noise one label, and Lockdown's masks cut any update.
@@ -154,23 +154,21 @@ class Matrix(unittest.TestCase):
 
 
 class InARun(Case):
-    def test_each_runs_on_a_net_with_batch_norm(self):
+    @each(DEFENDING)
+    def test_it_runs_on_a_net_with_batch_norm(self, name):
         self.project(body=NORMED_BODY)
-        for name, chosen in DEFENDING.items():
-            with self.subTest(name):
-                run = self.train({**chosen, "cohort": 7, "attack.epochs": 1}, rounds=2)
-                self.assertTrue(np.isfinite(final_weights(run)).all())
-                self.assertTrue((final_weights(run)[-4:] >= 0).all())
-                self.assertGreater(sum(row["weight"] for row in run.participants[7:]), 0)
+        run = self.train({**DEFENDING[name], "cohort": 7, "attack.epochs": 1}, rounds=2)
+        self.assertTrue(np.isfinite(final_weights(run)).all())
+        self.assertTrue((final_weights(run)[-4:] >= 0).all())
+        self.assertGreater(sum(row["weight"] for row in run.participants[7:]), 0)
 
-    def test_memory_survives_a_resume(self):
+    @each("foolsgold centered_clip indicator fldetector lockdown fl_wbc crfl".split())
+    def test_memory_survives_a_resume(self, name):
         self.project(body=NORMED_BODY)
-        for name in "foolsgold centered_clip indicator fldetector lockdown fl_wbc crfl".split():
-            with self.subTest(name):
-                chosen = {**DEFENDING[name], "noise": 0.001, "cohort": 6, "attack.epochs": 1}
-                self.train(chosen, rounds=3, out=name)
-                resumed = self.train(chosen, rounds=5, out=name, resume=True)
-                self.assert_same_run(resumed, self.train(chosen, rounds=5))
+        chosen = {**DEFENDING[name], "noise": 0.001, "cohort": 6, "attack.epochs": 1}
+        self.train(chosen, rounds=3, out=name)
+        resumed = self.train(chosen, rounds=5, out=name, resume=True)
+        self.assert_same_run(resumed, self.train(chosen, rounds=5))
 
     def test_nobody_holds_the_root_set_and_no_defence_changes_a_draw(self):
         self.project()
