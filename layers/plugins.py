@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import importlib
-import sys
 import traceback
 from contextlib import contextmanager
-from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any, Callable, Iterable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 
 from layers import handed
+from layers.draws import following
 from layers.settings import InputError, Settings, suggest
-
-_folders: list[str] = []
-_sources: dict[str, bytes] = {}
+from layers.user_code.installed import OURS
+from layers.user_code.study import active_code
 
 
 class Choice(Settings):
@@ -25,8 +23,12 @@ class Choice(Settings):
     name: str = ""
 
 
+def is_ours(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("fedcaffe", "layers")
+
+
 def is_built_in(choice: Choice) -> bool:
-    return type(choice).__module__.partition(".")[0] in ("fedcaffe", "layers")
+    return is_ours(type(choice))
 
 
 def overrides(choice: Choice, base: type, *methods: str) -> bool:
@@ -110,7 +112,8 @@ def choose(given: Any, base: type[Choice], built_in: Mapping[str, type[Choice]])
     if found.__abstractmethods__:
         raise ValueError(f"{name} must define {', '.join(sorted(found.__abstractmethods__))}")
     try:
-        return found.model_validate(options)
+        with following(0):  # Every process must make the same instance.
+            return found.model_validate(options)
     except (TypeError, SystemExit) as error:
         problem = (
             f"making {name} raised {error!r}; declare its settings as fields, without __init__"
@@ -125,51 +128,31 @@ def load_class(module_name: str, class_name: str) -> Any:
 def load_callable(name: str) -> Any:
     """`name` is `module:callable`, or what `handed.name_of` gave."""
     module_name, _, member = name.partition(":")
+    code = active_code()
+    if code and name in code.functions:
+        return code.functions[name]
     return handed.find(name) if handed.is_handed(name) else _member(module_name, member, callable)
 
 
 def _member(module_name: str, name: str, suits: Callable[[Any], bool]) -> Any:
     if handed.is_handed(module_name):
         raise InputError(f"{name} must be in a module of its own, which workers can import")
-    _forget_namesake(module_name.partition(".")[0])
+    code = active_code()
+    if code and module_name.partition(".")[0] not in OURS:
+        code.admit(f"{module_name}:{name}")
     try:
         module = importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == module_name:
-            nearby = [file.stem for folder in _folders for file in Path(folder).glob("*.py")]
+            folders = code.folders if code else ()
+            nearby = [file.stem for folder in folders for file in folder.glob("*.py")]
             hint = suggest(module_name, ["layers", *nearby])
             raise InputError(f"no module '{module_name}'{hint}") from error
+        if isinstance(error, InputError):
+            raise
         raise InputError(f"importing '{module_name}' raised {error!r}") from error
     found = getattr(module, name, None)
     if not suits(found):
         others = [other for other, value in vars(module).items() if suits(value)]
         raise InputError(f"'{module_name}' has no '{name}'{suggest(name, others)}")
     return found
-
-
-def _forget_namesake(name: str) -> None:
-    """Two experiments in one process may each have their own `my_defence.py`."""
-    spec = PathFinder.find_spec(name, _folders)
-    if not (spec and spec.origin) or (name in sys.modules and name not in _sources):
-        return
-    source = Path(spec.origin).read_bytes()
-    if _sources.get(name) != source:
-        for loaded in [key for key in sys.modules if key.partition(".")[0] == name]:
-            del sys.modules[loaded]
-    _sources[name] = source
-
-
-@contextmanager
-def modules_from(folders: Iterable[Path]) -> Iterator[None]:
-    """Let modules in `folders` be imported, after everything that is installed."""
-    names = [str(folder) for folder in folders]
-    added = [name for name in dict.fromkeys(names) if name not in sys.path]
-    before = list(_folders)
-    _folders[:0] = names
-    sys.path.extend(added)
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        _folders[:] = before
-        sys.path[:] = [name for name in sys.path if name not in added]

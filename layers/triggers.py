@@ -194,7 +194,10 @@ class Features(StampTrigger):
     def by_index(self, columns: Sequence[str]) -> Features:
         """The same trigger without names."""
         indices = {name: str(index) for index, name in enumerate(columns)}
+        in_any_case = {name.casefold(): index for name, index in indices.items()}
         for name in (name for part in self.parts for name in part):
+            if name.casefold() in in_any_case:
+                indices.setdefault(name, in_any_case[name.casefold()])
             if columns and name not in indices and not name.isdecimal():
                 raise InputError(
                     f"trigger: the data has no column '{name}'{suggest(name, columns)}"

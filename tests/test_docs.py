@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 import unittest
 from pathlib import Path
 from unittest import mock
@@ -15,11 +16,11 @@ import pytest
 import fedcaffe
 from fedcaffe import cli
 from fedcaffe.config import presets
-from layers.plugins import modules_from
 from tests.layers.test_datasets import write_idx
 from tests.support import ENGINE, ROOT, Case, python, tiny_arrays
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REPLACED = {"--rounds", "--workers"}
 SHORTER = {
     "rounds": 3,
     "warmup.rounds": 1,
@@ -57,19 +58,15 @@ class Manual(Case):
                     exec(text, {})
             elif language == "sh":
                 for words in commands(text):
-                    self.succeed(*words, *self.shortening(words))
+                    self.succeed(*self.shortened(words))
 
-    def shortening(self, words):
+    def shortened(self, words):
         if words[0] not in ("train", "sweep"):
-            return []
-        rounds = ["--rounds", 4] if "--resume" in words and words[0] == "train" else []
-        rounds = ["--rounds", 3] if "--rounds" in words and not rounds else rounds
-        return [
-            "--workers",
-            1,
-            *rounds,
-            *(f"--set={key}={value}" for key, value in SHORTER.items()),
-        ]
+            return words
+        rounds = 4 if "--resume" in words and words[0] == "train" else 3 * ("--rounds" in words)
+        kept = [word for before, word in zip(["", *words], words) if not {before, word} & REPLACED]
+        settings = [f"--set={key}={value}" for key, value in SHORTER.items()]
+        return [*kept, "--workers", 1, *["--rounds", rounds] * bool(rounds), *settings]
 
     def test_readme(self):
         self.follow("README.md")
@@ -77,7 +74,7 @@ class Manual(Case):
 
     @unittest.skipUnless(ENGINE == "torch", "a module needs the torch engine")
     def test_a_model_of_ones_own(self):
-        self.enter(modules_from([self.folder]))
+        self.enter(mock.patch("sys.path", [*sys.path, str(self.folder)]))
         self.follow("docs/own-model.md")
         self.assertIn("traced", fedcaffe.Run("runs/mine").info["model"])
 

@@ -16,6 +16,7 @@ from fedcaffe.simulation.resources import USE_LESS
 from fedcaffe.version import __version__
 from layers.plugins import blame
 from layers.settings import InputError
+from layers.user_code.trust import trusting
 
 _FLAGS: dict[str, dict[str, Any]] = {
     "--solver": {"metavar": "FILE|PRESET", "help": "a solver prototxt, or a preset's name"},
@@ -37,10 +38,24 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--out": {"metavar": "DIR", "help": "default: a new folder under runs/"},
     "--resume": {"action": "store_true", "help": "continue what is in that folder"},
     "--seeds": {"type": int, "nargs": "+", "metavar": "N", "help": "in place of the file's"},
+    "--trust-code": {"action": "store_true", "help": "let a run folder's unknown Python run"},
     "--ray": {"metavar": "ADDRESS", "help": "spread the runs over this Ray cluster"},
 }
-_SWEEP = "--engine --gpu --workers --data --set --out --resume --seeds --ray"
-_STUDY = "--solver --params --engine --data --weights --train-warmup --rounds --seed --set"
+_SWEEP = "--engine --gpu --workers --data --set --out --resume --seeds --ray --trust-code"
+_STUDY = (
+    "--solver --params --engine --data --weights --train-warmup --rounds --seed --set --trust-code"
+)
+
+
+class _Once(argparse.Action):
+    """Stores a flag's value, and refuses a second, which would silently replace the first."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+        given = vars(namespace).setdefault("given", set())
+        if self.dest in given:
+            raise InputError(f"{flag} is given twice; give it once")
+        given.add(self.dest)
+        setattr(namespace, self.dest, values)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -54,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
             name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
         )
         sub.set_defaults(run=run)
+        sub.register("action", None, _Once)
         for flag in flags.split():
             sub.add_argument(flag, **_FLAGS[flag])
         return sub.add_argument
@@ -69,14 +85,16 @@ def _parser() -> argparse.ArgumentParser:
     add("file", help="a sweep file, or a shipped sweep's name")
     add = command(commands.rank, _SWEEP)
     add("file", nargs="?", help="a table of defences against attacks; default: the standard one")
-    add("--defence", metavar="NAME", help="run only this: an entry, a name or module:Class")
-    add("--attack", metavar="NAME", help="the same for an attack")
+    several = {"metavar": "NAME", "action": "append", "default": []}
+    add("--defence", **several, help="run only this: an entry, a name or module:Class; repeatable")
+    add("--attack", **several, help="the same for an attack")
     add = command(commands.report, "--out")
     add("runs", nargs="+", metavar="RUN", help="run folders, or folders of them")
-    add = command(commands.evaluate, "--solver --params --engine --gpu --workers --data --set")
+    flags = "--solver --params --engine --gpu --workers --data --set --trust-code"
+    add = command(commands.evaluate, flags)
     add("folder", nargs="?", metavar="RUN", help="a run; or give --solver and --weights")
     add("--weights", metavar="FILE", help="score these, in place of the run's last model")
-    add = command(commands.replay, "--engine --data --set")
+    add = command(commands.replay, "--engine --data --set --trust-code")
     add("folder", metavar="RUN", help="a run that was trained with save_updates")
     add("--out", metavar="DIR", help="also write defence.csv and participants.csv there")
     add = command(commands.export, "--engine --data")
@@ -92,7 +110,6 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
     log = logging.getLogger("fedcaffe")
     progress, problems = logging.StreamHandler(sys.stdout), logging.StreamHandler(sys.stderr)
     progress.addFilter(lambda record: record.levelno < logging.WARNING)
@@ -101,7 +118,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.handlers, log.propagate = [progress, problems], False
     log.setLevel(logging.INFO)
     try:
-        options.run(options)
+        options = _parser().parse_args(arguments)
+        with trusting(getattr(options, "trust_code", False)):
+            options.run(options)
     except (InputError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -7,36 +7,32 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tabulate import tabulate
 
 from fedcaffe.config import presets
-from fedcaffe.config.dba.checkpoints import to_state_dict
 from fedcaffe.config.formats import INFO
 from fedcaffe.config.overrides import parse_assignments
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
-from fedcaffe.engines.torch_files import serialized
 from fedcaffe.launch import driver, scoring
+from fedcaffe.launch import export as exporting
 from fedcaffe.launch import replay as replaying
 from fedcaffe.launch.sweeps import sweep as sweeping
 from fedcaffe.launch.sweeps.stored import MARK, RANK_MARK
 from fedcaffe.nets import resnet as resnets
-from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.spec import require
 from fedcaffe.runs import overview
 from fedcaffe.runs.files import csv_bytes, default_folder, is_vacant, write_atomically
 from fedcaffe.runs.reader import Run
-from fedcaffe.runs.resolved import stored_project
 from fedcaffe.simulation.setup import Simulation, prepare
-from layers.plugins import modules_from
 
 log = logging.getLogger("fedcaffe")
+_NOT_PASSED = ("run", "set", "trust_code", "given")
 
 
 def _arguments(options: Namespace) -> dict[str, Any]:
     """The flags, for the function of the command's name."""
-    flags = {key: value for key, value in vars(options).items() if key not in ("run", "set")}
+    flags = {key: value for key, value in vars(options).items() if key not in _NOT_PASSED}
     return {**flags, "settings": parse_assignments(options.set)}
 
 
@@ -86,7 +82,7 @@ def partition(options: Namespace) -> None:
     plot = Path(options.plot) if options.plot else None
     require(not plot or plot.suffix.lower() in (".pdf", ".png"), f"{plot}: must be .pdf or .png")
     simulation = _simulation(options)
-    with modules_from(simulation.project.folders):
+    with simulation.project.code:
         counts = overview.class_counts(simulation)
     print(overview.partition_table(counts, simulation.source.names))
     if plot:
@@ -135,20 +131,10 @@ def replay(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     """Write a run's model as a PyTorch state dict."""
-    run, file = Run(options.folder), Path(options.file)
-    model = scoring.final_model(run)
-    require(not file.exists(), f"{file} exists, and is not overwritten")
-    require(file.parent.is_dir(), f"{file.parent} is not a folder")
-    with Engine(options.engine) as engine:
-        workload = prepare(stored_project(run.path, options.data), engine).workload
-    layout, architecture = workload.layout, workload.architecture
-    weights = layout.from_blobs(read_blobs(model), model)
-    if options.half:
-        fits = np.abs(weights).max() <= np.finfo(np.float16).max
-        require(fits, f"{run.path}: its model has values that half precision cannot hold")
-        weights = weights.astype(np.float16)
-    state = architecture.state_dict(weights) if architecture else to_state_dict(weights, layout)
-    write_atomically(file, serialized(state, file))
+    for flag in ("engine", "data"):
+        if getattr(options, flag) not in (None, "auto"):
+            log.warning("--%s has no effect: export reads the run's weights alone", flag)
+    exporting.export(Run(options.folder), Path(options.file), options.half)
 
 
 def resnet(options: Namespace) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Dict, List, Literal, Optional, Union
 
 from pydantic import (
@@ -43,11 +44,13 @@ class Warmup(Settings):
 
 class Attack(Settings):
     attackers: Union[NonNegativeInt, List[Union[NonNegativeInt, str]]] = 0
-    """Their ids or names, or how many: then those whose image counts are nearest the mean."""
+    """Their ids or names, or how many."""
+    pick: Literal["mean_size", "random"] = "mean_size"
+    """Who they are, given how many: those nearest the mean size, as in DBA. Tables draw them."""
     share: Optional[float] = Field(default=None, gt=0, le=1)
     """In place of `attackers`: this share of all participants, drawn at random."""
-    per_round: Optional[PositiveInt] = None
-    """Exactly this many of the attackers that are due join a cohort, drawn anew each round."""
+    per_round: Union[PositiveInt, Literal["share"], None] = None
+    """Exactly this many attackers join a cohort, drawn anew each round; or `share` of a cohort."""
     method: SerializeAsAny[Adversary] = Configured(name="configured")
     """A published attack by name, or your own. It plans the strikes."""
     defaults: StrictBool = Field(default=True, exclude=True)
@@ -105,6 +108,8 @@ class Attack(Settings):
             raise ValueError("attackers lists an id twice")
         if self.share and (self.count or self.rounds is not None):
             raise ValueError("share takes the place of attackers, and cannot have lists of rounds")
+        if self.per_round == "share" and self.count:
+            raise ValueError("per_round: share needs a share, in place of attackers")
         if self.rounds is not None and self.count not in (0, len(self.rounds)):
             raise ValueError(f"rounds needs a list for each of the {self.count} attackers")
         return self
@@ -145,10 +150,12 @@ class ExperimentSettings(Settings):
     warmup: Warmup = Warmup()
     model: Optional[Model] = None
     """A PyTorch module in place of the net: `module:callable`, or its `name` and arguments."""
+    model_output: Union[int, str, None] = None
+    """If the module returns several things, the index or the name of its logits among them."""
     normalize: Optional[Normalize] = None
     """Inputs become (input - `mean`) / `std` after the trigger; `auto` takes the data's."""
     weights: Optional[str] = None
-    """A Caffe or PyTorch weights file to start from, in the round after the warm-up."""
+    """A weights file to start from after the warm-up, or a run's checkpoint after its round."""
     attack: Attack = Attack()
     defence: SerializeAsAny[Defence] = Mean(name="mean")
     """How updates are aggregated."""
@@ -200,8 +207,16 @@ class ExperimentSettings(Settings):
     def cohort_size(self) -> int:
         return len(self.cohort_ids) if self.cohort_ids else self.cohort
 
+    @property
+    def strikers_per_round(self) -> int | None:
+        if self.attack.per_round == "share":
+            return max(math.floor((self.attack.share or 0) * self.cohort + 0.5), 1)
+        return self.attack.per_round
+
     @model_validator(mode="after")
     def _check(self) -> ExperimentSettings:
+        if self.model_output is not None and self.model is None:
+            raise ValueError("model_output needs a model")
         if self.cohort_ids is not None:
             if self.cohort_mode != "fixed":
                 raise ValueError("cohort_ids needs cohort_mode: fixed")

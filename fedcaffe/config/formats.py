@@ -11,7 +11,10 @@ import json
 from pathlib import Path
 from typing import Any, Mapping
 
-from layers.settings import InputError
+from fedcaffe.config.first_defaults import first_defaults
+from fedcaffe.methods.attacks.training import TRAININGS
+from fedcaffe.methods.defences import DEFENCES
+from layers.settings import InputError, Settings
 from layers.yaml_text import read_text
 
 FORMAT = 2
@@ -34,15 +37,21 @@ _ADDED: dict[str, Any] = {
 }
 # Under a key that only the data layer has, and one that only the poison layer has.
 _ADDED_TO_LAYERS: dict[str, Any] = {
-    "holdout": {"crop_padding": 0, "crop_size": 0, "table": None, "withheld": None},
-    "per_batch": {"sources": []},
+    "holdout": {
+        "format1": True,
+        "crop_padding": 0,
+        "crop_size": 0,
+        "table": None,
+        "withheld": None,
+    },
+    "per_batch": {"format1": True, "sources": []},
 }
-# Options that a method has gained, at the values that it ran with before, in any format.
-_ADDED_TO_DEFENCES: dict[str, Any] = {
-    "flame": {"noise_on": "step"},
-    "deepsight": {"cluster_size": 2},
+# What format 2 has gained since its release, in the same way.
+_ADDED_LATER = {"attack.pick": "mean_size", "model_output": None}
+_ADDED_LATER_TO_LAYERS: dict[str, Any] = {
+    "holdout": {"mean": None},
+    "test_share": {"columns": None, "decimal": None},
 }
-_ADDED_TO_TRAININGS = {"neurotoxin": {"ranks": "last_step"}}
 _MAX_INFO_BYTES = 2**26
 _KEYS = ("format", "name", "versions", "seed", "data", "attackers", "settings")
 
@@ -63,23 +72,35 @@ def read_info(folder: Path) -> dict[str, Any]:
     return info
 
 
+def is_run(folder: Path) -> bool:
+    return (folder / INFO).is_file()
+
+
 def is_format1(folder: Path) -> bool:
-    return (folder / INFO).is_file() and read_info(folder)["format"] == 1
+    return is_run(folder) and read_info(folder)["format"] == 1
 
 
 def upgraded(info: Mapping[str, Any]) -> dict[str, Any]:
     """A run's flat settings, with those that its format lacks at the values that it ran with."""
-    settings = dict(info["settings"])
-    for key, value in _ADDED_TO_DEFENCES.get(settings.get("defence.name", ""), {}).items():
+    settings = {**_ADDED_LATER, **info["settings"]}
+    for key, value in _options_of(DEFENCES, settings.get("defence.name", "")).items():
         settings.setdefault(f"defence.{key}", value)
     if trainings := settings.get("attack.training"):
-        filled = [{**_ADDED_TO_TRAININGS.get(each["name"], {}), **each} for each in trainings]
+        filled = [{**_options_of(TRAININGS, each["name"]), **each} for each in trainings]
         settings["attack.training"] = filled
+    settings = {**_added_to_layers(settings, _ADDED_LATER_TO_LAYERS), **settings}
     if info["format"] == FORMAT:
         return settings
-    implied = dict(_ADDED)
+    return {**settings, **_ADDED, **_added_to_layers(settings, _ADDED_TO_LAYERS)}
+
+
+def _options_of(methods: Mapping[str, type[Settings]], name: str) -> dict[str, Any]:
+    return first_defaults(methods[name]) if name in methods else {}
+
+
+def _added_to_layers(settings: Mapping[str, Any], added: Mapping[str, Any]) -> dict[str, Any]:
+    implied = {}
     for owner, _, name in (key.rpartition(".") for key in settings if key.startswith("layers.")):
-        if name in _ADDED_TO_LAYERS and not owner.endswith((".trigger", ".partition")):
-            added = {**_ADDED_TO_LAYERS[name], "format1": True}
-            implied.update({f"{owner}.{key}": value for key, value in added.items()})
-    return {**settings, **implied}
+        if name in added and not owner.endswith((".trigger", ".partition")):
+            implied.update({f"{owner}.{key}": value for key, value in added[name].items()})
+    return implied

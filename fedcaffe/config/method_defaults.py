@@ -12,7 +12,7 @@ from functools import reduce
 from typing import Any, Dict, Mapping, Sequence
 
 from fedcaffe.config import feed
-from fedcaffe.config.overrides import flattened, merge, nested, plain
+from fedcaffe.config.overrides import flattened, laid_over, nested, plain
 from fedcaffe.methods.attacks.adversaries import ADVERSARIES
 from fedcaffe.methods.attacks.base import Adversary
 from fedcaffe.nets.prototxt import NetFile
@@ -28,7 +28,7 @@ _BATCH = 64
 
 
 def merged(levels: Sequence[Level]) -> Level:
-    return reduce(merge, levels, {})
+    return reduce(laid_over, levels, {})
 
 
 def with_method_defaults(levels: Sequence[Level], net: NetFile) -> tuple[Level, list[str]]:
@@ -73,7 +73,7 @@ def _where_named(levels: Sequence[Level]) -> tuple[str, int]:
 
 
 def _class_named(name: str) -> type[Adversary] | None:
-    """None for a bad name, which validation reports with its place."""
+    """The class, or None for a bad name, which validation reports with its place."""
     if ":" not in name:
         return ADVERSARIES.get(name)
     try:

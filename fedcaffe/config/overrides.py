@@ -24,6 +24,12 @@ _DEFAULT_NAMES = {
     "model": None,
 }
 _WHO_ATTACKS = ("attackers", "share")  # Either takes the place of the other.
+# Each of these settings would hide a change to those listed beside it.
+_OVERRIDING = {
+    "attack.per_round": ("attack.share", "attack.attackers"),
+    "attack.rounds": ("attack.shots", "attack.start", "attack.interval"),
+    "cohort_ids": ("cohort",),
+}
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -91,6 +97,32 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any], partial: bool = Fals
             old = {name: value for name, value in old.items() if name not in _WHO_ATTACKS}
         merged[key] = merge(old, new, partial) if both_mappings else new
     return merged
+
+
+def laid_over(base: Mapping[str, Any], level: Mapping[str, Any], partial: bool = False) -> Any:
+    """Merge a later level of settings, so that nothing which it inherits makes one of them idle."""
+    inherited, given = flattened(base), flattened(level)
+    freed: dict[str, Any] = {}
+    for key, hidden in _OVERRIDING.items():
+        if inherited.get(key) and key not in given and any(map(given.get, hidden)):
+            freed[key] = None
+    if "attack.per_round" in freed:
+        freed["attack.per_round"] = _per_round_under(given, inherited["attack.per_round"])
+    return merge(merge(base, nested(freed), partial), level, partial)
+
+
+def _per_round_under(given: Mapping[str, Any], inherited: Any) -> str | None:
+    """What becomes of an inherited `attack.per_round`, where a later level says who attacks."""
+    if given.get("attack.share"):
+        return "share"
+    attackers = given["attack.attackers"]
+    count = len(attackers) if isinstance(attackers, list) else attackers
+    if isinstance(count, int) and isinstance(inherited, int) and count > inherited:
+        raise InputError(
+            f"attack.attackers gives {count} attackers, of whom an inherited attack.per_round "
+            f"would let {inherited} strike; set attack.per_round beside it, to null for all"
+        )
+    return None
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -7,20 +7,21 @@ import re
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Mapping, Union
+from typing import Any, Callable, Mapping, Sequence, Union
 
-from fedcaffe.config import caffe_data, feed, formats, presets
+from fedcaffe.config import caffe_data, feed, formats, own_code, presets
 from fedcaffe.config.dba import settings as reference
 from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.config.method_defaults import Level, merged, with_method_defaults
 from fedcaffe.config.model import without_body
-from fedcaffe.config.overrides import merge, nested, plain, set_fields
+from fedcaffe.config.overrides import flattened, merge, nested, plain, set_fields
+from fedcaffe.config.recorded import Recorded, keeping, recorded_in
 from fedcaffe.nets.prototxt import NetFile
 from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
 from fedcaffe.nets.solver import NET_FIELDS, read_solver, solver_nets
 from layers import handed
-from layers.plugins import modules_from
 from layers.settings import InputError, suggest, validate
+from layers.user_code.study import UserCode
 from layers.yaml_text import read_mapping
 
 EXPERIMENT = "experiment.yaml"
@@ -46,9 +47,11 @@ class ProjectFiles:
     solver_path: Path
     net: NetFile
     experiment: ExperimentSettings
-    folders: tuple[Path, ...]
-    """Where the user's own modules are looked for."""
+    code: UserCode
+    """The user's own modules, which only `with project.code:` can import."""
     notices: tuple[str, ...] = ()
+    overridden: tuple[str, ...] = ()
+    """The dotted keys that were given beside the files."""
 
     def net_in(self, phase: int) -> NetFile:
         return _in_phase(self.solver, self.net, phase)
@@ -67,10 +70,13 @@ def read_project(
     train_warmup: bool = False,
     beside: Path = Path(),
     format1: bool = False,
+    recorded: Recorded | None = None,
+    code_folders: Sequence[Path] = (),
 ) -> ProjectFiles:
     """`settings` has dotted keys, and wins over the files. Paths may be relative to `beside`.
 
     With `format1`, or from the files of such a run folder, what is not given is as it was then.
+    The same holds for the options that a run has `recorded`.
     """
     overrides = _with_absolute_paths(nested(plain(settings or {})), beside)
     solver_path, params_path = _find_files(solver, params, beside)
@@ -79,8 +85,9 @@ def read_project(
     levels = _read_experiment(params_path, solver_path.parent) if params_path else []
     values = merged(levels)
     notices = [_EMPTY.format(params_path)] if params_path and not values else []
-    if params_path and params_path.name == EXPERIMENT:
+    if params_path and params_path.name == EXPERIMENT and formats.is_run(params_path.parent):
         format1 = format1 or formats.is_format1(params_path.parent)
+        recorded = recorded or recorded_in(params_path.parent, resumes=False)
     if params_path and reference.is_reference(values):
         ignored = overrides.pop(reference.IGNORE_KEYS, values.pop(reference.IGNORE_KEYS, []))
         flags = reference.Flags(overrides.get("weights"), train_warmup, ignored, format1)
@@ -97,15 +104,20 @@ def read_project(
         poisons = isinstance(named_layers, dict) and "poison" in named_layers
         net, changes = caffe_data.with_our_layers(net, partial(_in_phase, solver_message), poisons)
         notices += changes
-    near = [path.parent for path in (params_path, solver_path, net.path) if path]
-    folders = tuple(dict.fromkeys(folder.absolute() for folder in [*near, beside, Path()]))
-    with modules_from(folders):
+    code = own_code.code_of([params_path, solver_path], net.path, [*code_folders, beside])
+    own_code.admit_choices(
+        code, merged(levels[:-1]), overrides, data_settings(data) if data else {}
+    )
+    if callable(data):
+        code.functions[data_settings(data)["dataset"]] = data
+    with code:
         values, brought = with_method_defaults(levels, net)
     notices += brought
     _override_solver(solver_message, values.pop("solver", None), where)
     layer_values = values.pop("layers", None) or {}
-    with modules_from(folders):
+    with code:
         experiment = validate(ExperimentSettings, values, where)
+        experiment = _without_idle_pick(keeping(experiment, recorded) if recorded else experiment)
     name = run_name(solver, params, beside)
     is_normalized = any(feed.is_ours(layer, feed.NORMALIZE) for layer in net.message.layer)
     if is_normalized and overrides.get("normalize", True) is None:
@@ -114,9 +126,24 @@ def read_project(
         )
     net = without_body(net) if experiment.model else net
     project = ProjectFiles(
-        name, solver_message, solver_path, net, experiment, folders, tuple(notices)
+        name,
+        solver_message,
+        solver_path,
+        net,
+        experiment,
+        code,
+        tuple(notices),
+        tuple(flattened(overrides)),
     )
     return replace(project, net=_override_layers(project, layer_values, data, where))
+
+
+def _without_idle_pick(experiment: ExperimentSettings) -> ExperimentSettings:
+    """Reset `attack.pick` where there is nobody to pick, so that it tells no equal runs apart."""
+    attack = experiment.attack
+    if isinstance(attack.attackers, int) and attack.attackers:
+        return experiment
+    return experiment.model_copy(update={"attack": attack.model_copy(update={"pick": "mean_size"})})
 
 
 def _override_solver(solver: Message, values: Any, where: str) -> None:

@@ -6,7 +6,7 @@ import datetime
 import logging
 import math
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
@@ -14,7 +14,9 @@ from typing import Any, Iterator, Mapping, Sequence
 from threadpoolctl import threadpool_limits
 
 from fedcaffe.config.formats import is_format1
+from fedcaffe.config.own_code import require_as_handed
 from fedcaffe.config.project import Data, read_project, run_name
+from fedcaffe.config.recorded import recorded_in
 from fedcaffe.engines.engine import Engine, parse_gpus
 from fedcaffe.errors import RunError
 from fedcaffe.launch.callback import OnRound, ask
@@ -23,16 +25,19 @@ from fedcaffe.runs import records
 from fedcaffe.runs.files import default_folder
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.resolved import SOLVER
+from fedcaffe.runs.resuming import refuse_lost_protocol
 from fedcaffe.runs.writer import RunWriter, drop_set_aside, open_run
 from fedcaffe.simulation.evaluation import evaluate, is_due
+from fedcaffe.simulation.oversight import Oversight, hidden_state_of
 from fedcaffe.simulation.resources import USE_LESS
 from fedcaffe.simulation.round import final_weights, run_round
 from fedcaffe.simulation.scores import Scores
 from fedcaffe.simulation.server import Server
-from fedcaffe.simulation.setup import prepare
-from fedcaffe.simulation.state import ADVERSARY, ServerState
-from layers.plugins import blame, modules_from
+from fedcaffe.simulation.setup import Simulation, prepare
+from fedcaffe.simulation.state import ADVERSARY, Outcome, ServerState
+from layers.plugins import blame
 from layers.triggers import WHOLE
+from layers.user_code.trust import trusting
 
 log = logging.getLogger("fedcaffe")
 
@@ -56,6 +61,7 @@ def train(
     train_warmup: bool = False,
     model: Any = None,
     on_round: OnRound | None = None,
+    trust_code: bool = False,
 ) -> Run:
     """Run `fedcaffe train`. The arguments are its flags; `settings` holds the `--set` keys.
 
@@ -69,8 +75,15 @@ def train(
     settings = with_shortcuts(settings, weights=weights, rounds=rounds, seed=seed, model=model)
     folder = default_folder(run_name(solver, params), resume) if out is None else Path(out)
     format1 = resume and is_format1(folder)
-    project = read_project(solver, params, settings, data, train_warmup, format1=format1)
-    with Engine(engine, parse_gpus(gpu), workers) as chosen:
+    recorded = recorded_in(folder) if resume else None
+    files = solver, params, settings, data, train_warmup
+    with trusting(trust_code), ExitStack() as stack:
+        project = read_project(*files, format1=format1, recorded=recorded)
+        require_as_handed(project.code, settings)
+        stack.enter_context(project.code)
+        if resume:
+            refuse_lost_protocol(project, folder)
+        chosen = stack.enter_context(Engine(engine, parse_gpus(gpu), workers))
         simulation = prepare(project, chosen)
         for notice in simulation.notices():
             log.info(notice)
@@ -109,13 +122,19 @@ def advance(
     # Copies of one checkpoint for a hundred runs would take longer than the round.
     pause, saved = _SHARED_CHECKPOINT_SECONDS * (len(writers) > 1), started
     out_of_time = False
-    with threadpool_limits(1), modules_from(simulation.project.folders):
+    with threadpool_limits(1), simulation.project.code:
+        if hidden_state_of(state):
+            _catch_up(simulation, engine, state)
+        oversight = Oversight(simulation, engine)
         while state.round < last and not out_of_time:
             with _naming_the_round(state.round + 1, leader.folder):
-                state, scores, is_stopped = _one_round(leader, writers, engine, state, on_round)
+                outcome = run_round(simulation, engine, state)
+                scores, is_stopped = _record(outcome, leader, writers, engine, on_round)
+                state = oversight.after(outcome)
                 last = state.round if is_stopped else last
                 now = time.monotonic()
-                out_of_time = now - started > seconds
+                # After a pause, a run with hidden state would have to begin again.
+                out_of_time = now - started > seconds and not hidden_state_of(state)
                 if now - saved >= pause or state.round >= last or out_of_time:
                     for writer in (writer for writer in writers if writer.round == state.round):
                         writer.checkpoint(state)
@@ -139,15 +158,34 @@ def _naming_the_round(round: int, folder: Path) -> Iterator[None]:
         raise RunError(f"round {round}: {cause}\n{kept}") from error.__cause__ or error
 
 
-def _one_round(
+def _catch_up(simulation: Simulation, engine: Engine, reached: ServerState) -> None:
+    """Repeat a resumed run's rounds, for the values that the user's code keeps for itself."""
+    log.warning(
+        "Your code keeps %s outside its state, so rounds up to %d are trained again to restore it",
+        *(hidden_state_of(reached), reached.round),
+    )
+    state = ServerState.first(simulation)
+    while state.round < reached.round:
+        state = run_round(simulation, engine, state).state
+        weights = final_weights(simulation, engine, state)
+        if is_due(simulation, state.round):
+            _scores(simulation, engine, replace(state, weights=weights))
+
+
+def _scores(simulation: Simulation, engine: Engine, state: ServerState) -> Scores:
+    with simulation.drawing("scores", state.round):
+        voters = Server(simulation, engine, state.round).voters(state)
+        return evaluate(simulation, engine, state.weights, state.of(ADVERSARY), voters)
+
+
+def _record(
+    outcome: Outcome,
     leader: RunWriter,
     writers: Sequence[RunWriter],
     engine: Engine,
-    state: ServerState,
     on_round: OnRound | None,
-) -> tuple[ServerState, Scores | None, bool]:
-    """The next state, its scores, and whether `on_round` has stopped the run."""
-    outcome = run_round(leader.simulation, engine, state)
+) -> tuple[Scores | None, bool]:
+    """Score and record a round. It gives the scores, and whether `on_round` has stopped the run."""
     state = outcome.state
     weights = final_weights(leader.simulation, engine, state)
     measured: dict[str, tuple[Scores, float]] = {}
@@ -155,9 +193,7 @@ def _one_round(
     def rows_of(writer: RunWriter, with_scores: bool) -> tuple[records.Rows, Scores | None]:
         if with_scores and writer.measuring not in measured:
             started = time.perf_counter()
-            server = Server(writer.simulation, engine, state.round)
-            voters = server.voters(replace(state, weights=weights))
-            found = evaluate(writer.simulation, engine, weights, state.of(ADVERSARY), voters)
+            found = _scores(writer.simulation, engine, replace(state, weights=weights))
             measured[writer.measuring] = found, time.perf_counter() - started
         scores, seconds = measured[writer.measuring] if with_scores else (None, 0.0)
         return records.rows(writer.simulation, outcome, scores, outcome.seconds + seconds), scores
@@ -173,7 +209,7 @@ def _one_round(
         writer.record(outcome, weights, rows, own)
     for warning in records.warnings(outcome, scores):
         log.warning("Round %d: %s", state.round, warning)
-    return state, scores, is_stopped
+    return scores, is_stopped
 
 
 def _progress(round: int, last: int, scores: Scores | None, writer: RunWriter, left: float) -> str:
@@ -190,7 +226,7 @@ def _progress(round: int, last: int, scores: Scores | None, writer: RunWriter, l
 
 def finish(writer: RunWriter, engine: Engine, state: ServerState) -> None:
     simulation, run = writer.simulation, Run(writer.folder)
-    with threadpool_limits(1), modules_from(simulation.project.folders):
+    with threadpool_limits(1), simulation.project.code:
         weights = final_weights(simulation, engine, state)
         writer.save_final(weights)
         if span := run.lifespan:
@@ -199,6 +235,7 @@ def finish(writer: RunWriter, engine: Engine, state: ServerState) -> None:
             # Matplotlib is slow to import, and workers never need it.
             from fedcaffe.runs.report import exhibits, pages
 
-            exhibits.save(simulation, engine, replace(state, weights=weights), writer.folder)
+            with simulation.drawing("exhibits", state.round):
+                exhibits.save(simulation, engine, replace(state, weights=weights), writer.folder)
             log.info("Report: %s", pages.write_run_report(run, writer.folder))
     drop_set_aside(writer.folder)

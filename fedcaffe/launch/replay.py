@@ -8,6 +8,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Mapping
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fedcaffe.config.project import EXPERIMENT, read_project
@@ -17,6 +18,7 @@ from fedcaffe.methods.defences.base import Defence
 from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.spec import require
 from fedcaffe.runs.checkpoint import stored_arrays
+from fedcaffe.runs.own_files import require_same_files
 from fedcaffe.runs.reader import UPDATES, Run
 from fedcaffe.runs.records import DEFENCE_HEADER, defence_row
 from fedcaffe.runs.resolved import SOLVER
@@ -24,7 +26,7 @@ from fedcaffe.simulation.attack import Attackers
 from fedcaffe.simulation.server import Server
 from fedcaffe.simulation.setup import Simulation, prepare
 from fedcaffe.simulation.state import DEFENCE, ServerState, Submissions
-from layers.plugins import is_built_in, modules_from, overrides
+from layers.plugins import is_built_in, overrides
 from layers.settings import InputError
 
 log = logging.getLogger("fedcaffe")
@@ -41,17 +43,20 @@ def replay(
     require(files, f"{run.path}: has no saved updates; train with --set save_updates=true")
     project = read_project(run.path / SOLVER, run.path / EXPERIMENT, settings, data)
     simulation = prepare(project, engine)
+    require_same_files(run, project, "train the run again")
+    if simulation.checksums() != run.info["data"]:
+        log.warning("The data differs from what %s ran on", run.path)
     if overrides(simulation.experiment.defence, Defence, "broadcast", "local_hooks"):
         log.warning("A replay shows aggregation alone, and this defence also changes training")
     engine.open(simulation.workload)
     rounds: list[list[Any]] = [DEFENCE_HEADER]
     participants: list[list[Any]] = [["round", "participant", "attacker", "weight", "distance"]]
     owned: Mapping[str, MethodState] = {}
-    with threadpool_limits(1), modules_from(project.folders):
+    with threadpool_limits(1), project.code:
         for file in files:
             state, sent = _saved_round(file, simulation, engine)
             server = Server(simulation, engine, sent.round)
-            decision, state = server.aggregate(replace(state, owned=owned), sent)
+            decision, state = server.aggregate(server.calibrate(replace(state, owned=owned)), sent)
             owned = state.owned
             if state.of(DEFENCE).keys() - {"score"}:
                 _require_no_gap(files, simulation)
@@ -68,6 +73,8 @@ def _saved_round(
         values = {field.name: stored[field.name] for field in fields(Submissions)}
         weights, last_step = stored["weights"], stored.get("last_step")
     sent = Submissions(**{**values, "round": _round_of(file)})
+    weights = simulation.workload.completed(weights)
+    sent = _widened(sent, len(weights))
     shape = (len(sent.ids), simulation.workload.layout.size)
     require(sent.updates.shape == shape, f"{file}: its updates are another net's")
     state = ServerState(sent.round - 1, weights, weights if last_step is None else last_step)
@@ -80,6 +87,13 @@ def _saved_round(
         )
         Attackers(simulation, engine, state, sent.round, sent.ids.tolist()).send_gradients(sent)
     return state, sent
+
+
+def _widened(sent: Submissions, size: int) -> Submissions:
+    """With zeros for the integer buffers that a module's earlier runs did not federate."""
+    added = [(0, 0), (0, max(size - sent.updates.shape[1], 0))]
+    gradients = None if sent.gradients is None else np.pad(sent.gradients, added)
+    return replace(sent, updates=np.pad(sent.updates, added), gradients=gradients)
 
 
 def _require_no_gap(files: list[Path], simulation: Simulation) -> None:

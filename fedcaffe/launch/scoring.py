@@ -11,26 +11,39 @@ from typing import Any, Mapping, Sequence
 from threadpoolctl import threadpool_limits
 
 from fedcaffe.config import feed
-from fedcaffe.config.experiment import Attack, ExperimentSettings
+from fedcaffe.config.experiment import MAX_ROUNDS, Attack, ExperimentSettings
 from fedcaffe.config.overrides import flattened, nested, plain
+from fedcaffe.config.own_code import require_as_handed
 from fedcaffe.config.project import EXPERIMENT, Data, ProjectFiles, read_project
 from fedcaffe.engines.engine import Engine, parse_gpus
 from fedcaffe.launch.driver import with_shortcuts
 from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.schema import copy_of
 from fedcaffe.nets.spec import require
+from fedcaffe.nets.workload import Workload
 from fedcaffe.runs import checkpoint, records
+from fedcaffe.runs.own_files import require_same_files
 from fedcaffe.runs.reader import FINAL, Run
 from fedcaffe.runs.resolved import SOLVER
+from fedcaffe.runs.resuming import require_same_module
 from fedcaffe.simulation import evaluation
-from fedcaffe.simulation.setup import prepare
+from fedcaffe.simulation.setup import Simulation, prepare
 from fedcaffe.simulation.state import ADVERSARY
 from layers.datasets.arrays import Names
-from layers.plugins import modules_from
+from layers.user_code.trust import trusting
 
 log = logging.getLogger("fedcaffe")
 
-_KEPT = ("seed", "model", "normalize", "evaluation", "precision", "kernels", "format1")
+_KEPT = (
+    "seed",
+    "model",
+    "model_output",
+    "normalize",
+    "evaluation",
+    "precision",
+    "kernels",
+    "format1",
+)
 _UNDEALT = {
     "participants": 1,
     "participant": 0,
@@ -39,9 +52,10 @@ _UNDEALT = {
     "withheld": None,
 }
 _BACKDOOR = r"attack\.extra_data|layers\.[^.]+\.trigger"
+_DATA = r"layers\.[^.]+\.(dataset|root|resize|table)"
 _SCORING = (
-    rf"{_BACKDOOR}|model|normalize|precision|kernels|evaluation\.(images|parts)"
-    r"|layers\.[^.]+\.(dataset|root|resize|table|target|sources)"
+    rf"{_BACKDOOR}|model|model_output|normalize|precision|kernels|evaluation\.(images|parts)"
+    rf"|{_DATA}|layers\.[^.]+\.(target|sources)"
 )
 
 
@@ -57,12 +71,15 @@ def evaluate(
     data: Data = None,
     settings: Mapping[str, Any] | None = None,
     model: Any = None,
+    trust_code: bool = False,
 ) -> dict[str, float | None]:
     """Run `fedcaffe evaluate`. It gives the columns of `metrics.csv` that are scores."""
-    settings = plain(with_shortcuts(settings, model=model))
+    given = with_shortcuts(settings, model=model)
+    settings = plain(given)
     keys = list(flattened(nested(settings)))
     for key in keys:
         require(_is(key, _SCORING), f"--set {key}: changes no score of a model that is trained")
+    is_own_model = weights is None
     if run is None:
         require(weights, "give a run, or --weights with --solver")
     else:
@@ -72,23 +89,35 @@ def evaluate(
         weights = weights or final_model(run, ", or give --weights")
     file = Path(str(weights)).expanduser()
     require(file.is_file(), f"the weights file {file} is not there")
-    project = read_project(solver, params, settings, data, train_warmup=True)
+    with trusting(trust_code):
+        project = read_project(solver, params, settings, data, train_warmup=True)
+    require_as_handed(project.code, given)
     is_own_backdoor = run is not None and not any(_is(key, _BACKDOOR) for key in keys)
     project = _for_scoring(project, file, is_own_backdoor)
-    with Engine(engine, parse_gpus(gpu), workers) as chosen:
+    with project.code, Engine(engine, parse_gpus(gpu), workers) as chosen:
         simulation = prepare(project, chosen)
-        trained = Names(**(run.info.get("names", {}) if run else {}))
-        simulation.test_source.dataset.arrays.names.require_like(trained, "the data to score on")
-        chosen.open(simulation.workload)
         adversary: MethodState = {}
-        if run is not None and project.experiment.attack.method != Attack().method:
-            adversary = _adversarys_state(run, simulation.workload.layout.size)
-        with threadpool_limits(1), modules_from(project.folders):
+        if run is not None:
+            _compare_data(run, simulation, data is None and not any(_is(k, _DATA) for k in keys))
+            require_same_files(run, project, "score with --solver and --weights")
+            if is_own_model:
+                require_same_module(run, simulation)
+            if project.experiment.attack.method != Attack().method:
+                adversary = _adversarys_state(run, simulation.workload)
+        chosen.open(simulation.workload)
+        with threadpool_limits(1), simulation.drawing("scores", run.last_round if run else 0):
             found = simulation.initial_weights()
             scores = evaluation.evaluate(simulation, chosen, found, adversary)
     if scores.warning:
         log.warning(scores.warning)
     return records.measures(simulation, scores)
+
+
+def _compare_data(run: Run, simulation: Simulation, is_meant_to_be_its_own: bool) -> None:
+    trained = Names(**run.info.get("names", {}))
+    simulation.test_source.dataset.arrays.names.require_like(trained, "the data to score on")
+    if is_meant_to_be_its_own and simulation.checksums() != run.info["data"]:
+        log.warning("The data differs from what %s ran on, so these are not its scores", run.path)
 
 
 def _is(key: str, pattern: str) -> bool:
@@ -101,11 +130,11 @@ def final_model(run: Run, otherwise: str = "") -> Path:
     return run.path / FINAL
 
 
-def _adversarys_state(run: Run, size: int) -> MethodState:
+def _adversarys_state(run: Run, workload: Workload) -> MethodState:
     """With any trigger that it has learned."""
     path = run.path / checkpoint.CHECKPOINT
     require(path.is_file(), f"{path} is not there, and holds what the attack has learned")
-    return checkpoint.read_vectors(run.path, size)[2].get(ADVERSARY, {})
+    return checkpoint.read_vectors(run.path, workload)[2].get(ADVERSARY, {})
 
 
 def _for_scoring(project: ProjectFiles, weights: Path, is_own_backdoor: bool) -> ProjectFiles:
@@ -114,7 +143,8 @@ def _for_scoring(project: ProjectFiles, weights: Path, is_own_backdoor: bool) ->
     method = experiment.attack.method if is_own_backdoor else Attack().method
     attack = Attack(method=method, extra_data=experiment.attack.extra_data)
     kept = {key: getattr(experiment, key) for key in _KEPT}
-    alone = ExperimentSettings(**kept, attack=attack, cohort=1, weights=str(weights))
+    kept.update(attack=attack, cohort=1, rounds=MAX_ROUNDS, weights=str(weights))
+    alone = ExperimentSettings(**kept)
     net = copy_of(project.net.message)
     for layer in (layer for layer in net.layer if feed.is_ours(layer, feed.DATA)):
         feed.write_param_str(layer, {**feed.read_param_str(layer, ""), **_UNDEALT})

@@ -13,6 +13,7 @@ from typing import Any, Iterator, Mapping, NamedTuple
 import numpy as np
 
 from fedcaffe.methods.state import MethodState
+from fedcaffe.nets.workload import Workload
 from fedcaffe.runs.files import replacing
 from layers.settings import InputError
 
@@ -68,13 +69,17 @@ def read_progress(folder: Path) -> Progress | None:
         return Progress(int(stored["round"]), marks, tuple(columns))
 
 
-def read_vectors(folder: Path, size: int) -> tuple[np.ndarray, np.ndarray, dict[str, MethodState]]:
+def read_vectors(
+    folder: Path, workload: Workload
+) -> tuple[np.ndarray, np.ndarray, dict[str, MethodState]]:
     """The weights, the last step, and each owner's state, which is stored as `<owner>.<key>`."""
     owned: dict[str, MethodState] = {}
     with stored_arrays(folder / CHECKPOINT) as stored:
         weights, last_step = stored["weights"], stored["last_step"]
         for owner, _, key in (name.partition(".") for name in stored if "." in name):
             owned.setdefault(owner, {})[key] = stored[f"{owner}.{key}"]
+    size, weights = workload.layout.size, workload.completed(weights)
+    last_step = np.pad(last_step, (0, max(weights.size - last_step.size, 0)))
     for vector in (weights, last_step):
         if (vector.shape, vector.dtype) != ((size,), np.float32):
             raise InputError(

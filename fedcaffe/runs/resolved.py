@@ -2,40 +2,46 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 import yaml
 from google.protobuf import json_format, text_format
 
 from fedcaffe.config import feed
+from fedcaffe.config.first_defaults import changed_values
 from fedcaffe.config.overrides import flattened
 from fedcaffe.config.project import EXPERIMENT, FILE_SETTINGS, ProjectFiles, read_project
+from fedcaffe.config.recorded import recorded_in
 from fedcaffe.config.roles import Role, without
+from fedcaffe.config.rule_versions import rule_versions
 from fedcaffe.nets.graph import blob_name
 from fedcaffe.nets.prototxt import to_text
 from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
 from fedcaffe.nets.workload import Side
-from fedcaffe.runs.user_modules import find_modules
+from fedcaffe.runs.own_files import module_checksums, own_modules
 from fedcaffe.simulation.setup import Simulation
 from layers.batches import DataSettings
-from layers.plugins import modules_from
 from layers.poison import PoisonSettings
-from layers.settings import validate
+from layers.settings import Settings, validate
+from layers.user_code.reads import checksum
 
 SOLVER = "solver.prototxt"
 _NET = "train_val.prototxt"
 
 
-def stored_project(folder: Path, data: str | Path | None = None) -> ProjectFiles:
-    return read_project(folder / SOLVER, folder / EXPERIMENT, data=data)
+def stored_project(
+    folder: Path, data: str | Path | None = None, code_folders: Sequence[Path] = ()
+) -> ProjectFiles:
+    files = folder / SOLVER, folder / EXPERIMENT
+    return read_project(*files, data=data, recorded=recorded_in(folder), code_folders=code_folders)
 
 
 def resolved_files(simulation: Simulation) -> dict[str, bytes]:
     project = simulation.project
-    files = {name: path.read_bytes() for name, path in _users_modules(project).items()}
+    modules = own_modules(project, _written_settings(project))
+    files = {name: source.content for name, source in modules.items()}
 
     def taken_along(source: str, stem: str) -> str:
         name = stem + Path(source).suffix
@@ -49,6 +55,8 @@ def resolved_files(simulation: Simulation) -> dict[str, bytes]:
             values["trigger"]["image"] = taken_along(values["trigger"]["image"], "trigger")
             feed.write_param_str(layer, values)
     experiment = project.experiment.model_dump(mode="json")
+    # Left open, so that they also follow a repeat with other settings. run.json has the values.
+    experiment["defence"].update(dict.fromkeys(simulation.derived))
     if experiment["weights"]:
         experiment["weights"] = taken_along(experiment["weights"], "initial")
     for name, stem in FILE_SETTINGS.items():
@@ -90,22 +98,8 @@ def _deploy(side: Side) -> Message:
     return deploy
 
 
-def _users_modules(project: ProjectFiles) -> dict[str, Path]:
-    """The user's modules that the run names, and those beside them that they import."""
-    written = _written_settings(project).items()
-    chosen = [value for key, value in written if key.endswith((".name", ".dataset"))]
-    chosen += [training.name for training in project.experiment.attack.training]
-    names = {str(name).partition(":")[0] for name in chosen if ":" in str(name)}
-    names |= {layer.python_param.module for layer in project.net.message.layer}
-    return find_modules(names, project.folders)
-
-
-def _fingerprint(path: str | Path) -> str:
-    return _hashed(Path(path).read_bytes())
-
-
-def _hashed(content: bytes) -> str:
-    return f"sha256:{hashlib.sha256(content).hexdigest()[:16]}"
+def _plain(settings: Settings, sparse: bool) -> dict[str, Any]:
+    return changed_values(settings) if sparse else settings.model_dump(mode="json")
 
 
 def _layer_settings(layer: Message, where: str, sparse: bool) -> Any:
@@ -113,9 +107,8 @@ def _layer_settings(layer: Message, where: str, sparse: bool) -> Any:
         if feed.is_ours(layer, kind):
             checked = validate(settings, feed.read_param_str(layer, where), where)
             # Where the data is does not matter; its checksum does.
-            return checked.model_dump(
-                mode="json", exclude={"root", "caffe"}, exclude_defaults=sparse
-            )
+            values = _plain(checked, sparse)
+            return {key: values[key] for key in values if key not in ("root", "caffe")}
     if sparse:  # Versions of protobuf print one float32 with more or fewer digits.
         return layer.SerializeToString(deterministic=True).hex()
     return text_format.MessageToString(layer, as_one_line=True, as_utf8=True)
@@ -123,7 +116,7 @@ def _layer_settings(layer: Message, where: str, sparse: bool) -> Any:
 
 def _written_settings(project: ProjectFiles, sparse: bool = False) -> dict[str, Any]:
     layers: dict[str, Any] = {}
-    with modules_from(project.folders):
+    with project.code:
         for phase in (TRAIN, TEST):
             net = project.net_in(phase)
             for index, layer in enumerate(net.message.layer):
@@ -134,24 +127,23 @@ def _written_settings(project: ProjectFiles, sparse: bool = False) -> dict[str, 
     if sparse:
         solver = project.solver.SerializeToString(deterministic=True).hex()
         layers = {**layers, "in order": list(layers)}
-    experiment = project.experiment.model_dump(mode="json", exclude_defaults=sparse)
-    return flattened({**experiment, "solver": solver, "layers": layers})
+    written = {**_plain(project.experiment, sparse), "solver": solver, "layers": layers}
+    return {**flattened(written), **rule_versions(project.experiment)}
 
 
 def digest(project: ProjectFiles) -> str:
-    """Of what decides a run's results, but for its seed and data. New options leave it as it is."""
+    """A checksum of all that decides a run's results, but for its seed and data."""
     settings = without(flat_settings(project, sparse=True), Role.SEED, Role.REPORT, Role.OUTPUT)
-    return _hashed(json.dumps(settings, sort_keys=True).encode())
+    return checksum(json.dumps(settings, sort_keys=True).encode())
 
 
 def flat_settings(project: ProjectFiles, sparse: bool = False) -> dict[str, Any]:
     """Every setting under its dotted key, with files named by their content.
 
-    `sparse` leaves out those at their defaults.
+    `sparse` leaves out those at their first defaults.
     """
     settings = _written_settings(project, sparse)
     for key, value in settings.items():
         if value and (key in ("weights", *FILE_SETTINGS) or key.endswith(".trigger.image")):
-            settings[key] = _fingerprint(value)
-    modules = _users_modules(project).items()
-    return {**settings, **{f"modules.{name}": _fingerprint(path) for name, path in modules}}
+            settings[key] = checksum(Path(value).read_bytes())
+    return {**settings, **module_checksums(project, settings)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from pathlib import Path
 from typing import Any, Dict, Iterable, Literal, Optional
@@ -37,6 +38,17 @@ class Result(Settings):
     auc: Optional[Share]
     accuracy_curve: Dict[int, Share]
     success_curve: Dict[int, Share]
+    reads: Dict[str, str] = {}
+    """The files that the user's code read, by their paths from the table, with their checksums."""
+
+    @field_validator("reads", mode="before")
+    @classmethod
+    def _read_files(cls, given: Any) -> Any:
+        return json.loads(given) if isinstance(given, str) else given or {}
+
+    @field_serializer("reads")
+    def _write_files(self, reads: dict[str, str]) -> str:
+        return json.dumps(reads) if reads else ""
 
     @field_validator("defence", "attack", mode="before")
     @classmethod

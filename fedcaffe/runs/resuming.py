@@ -4,28 +4,47 @@ from __future__ import annotations
 
 import json
 import math
+import shlex
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Collection, Mapping, Sequence
 
 from google.protobuf import text_format
 
+from fedcaffe.config.first_defaults import first_defaults
+from fedcaffe.config.formats import is_run
 from fedcaffe.config.project import ProjectFiles
-from fedcaffe.config.roles import Role, without
+from fedcaffe.config.roles import Role, only, without
+from fedcaffe.config.rule_versions import RULE_VERSION
 from fedcaffe.nets.schema import pb
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.checkpoint import CHECKPOINT, Mark, Progress
 from fedcaffe.runs.files import csv_bytes, read_cells
+from fedcaffe.runs.own_files import require_same_files
 from fedcaffe.runs.reader import FINAL, Run
-from fedcaffe.runs.resolved import flat_settings, stored_project
+from fedcaffe.runs.resolved import SOLVER, flat_settings, stored_project
+from fedcaffe.simulation.fitting import lacks_fixed_cohort
 from fedcaffe.simulation.setup import Simulation
 from layers.settings import InputError
 
 MAY_CHANGE = (Role.LENGTH, Role.REPORT)
 
 
+def refuse_lost_protocol(project: ProjectFiles, folder: Path) -> None:
+    """Refuse a run whose defence is no longer allowed its drawn cohorts, with the way on."""
+    if is_run(folder) and lacks_fixed_cohort(project):
+        run, name = Run(folder), project.experiment.defence.name
+        if run.settings["defence.name"] == name and run.settings["cohort_mode"] != "fixed":
+            fixed = ["--set", "cohort_mode=fixed", "--set", "attack.per_round=null"]
+            raise InputError(_way_on(run, f"{name} needs a fixed cohort", fixed))
+
+
 def check_resume(simulation: Simulation, folder: Path) -> tuple[Progress, dict[str, bytes]]:
     """The last whole round, and what each table held after it."""
-    _check_settings(simulation, Run(folder))
+    run = Run(folder)
+    _check_settings(simulation, run)
+    require_same_files(run, simulation.project, "give another --out")
+    require_same_module(run, simulation)
+    _refuse_other_training(run, simulation)
     progress = checkpoint.read_progress(folder)
     if progress is None:
         if (folder / FINAL).is_file():
@@ -35,7 +54,7 @@ def check_resume(simulation: Simulation, folder: Path) -> tuple[Progress, dict[s
     last = simulation.roster.span(simulation.experiment.rounds)[-1]
     if last < progress.round:
         raise InputError(f"{folder}: has run {progress.round} rounds, more than {last}")
-    checkpoint.read_vectors(folder, simulation.workload.layout.size)
+    checkpoint.read_vectors(folder, simulation.workload)
     for name, header in tables.items():
         if name not in progress.tables:
             raise InputError(f"{folder / CHECKPOINT}: is another run's; it does not know {name}")
@@ -67,11 +86,66 @@ def _table_at(path: Path, mark: Mark, header: bytes) -> bytes:
 
 def _check_settings(simulation: Simulation, run: Run) -> None:
     """`run.json` says what ran. Neither the folder's own files nor the command may differ."""
-    before, stored = run.settings, _as_stored(stored_project(run.path))
-    _refuse_changes(run.path, before, stored, "Its own files were edited; put them back")
+    project = stored_project(run.path)
+    before, stored = run.settings, _as_stored(project)
+    _refuse_other_rules(run, stored)
+    for key, value in first_defaults(type(project.experiment.defence)).items():
+        before.setdefault(f"defence.{key}", value)  # A user's subclass gains our new options too.
     now = _as_stored(simulation.project)
+    if "origins" not in run.info:  # It knew only the modules that lay beside its files.
+        found = only({**stored, **now}, Role.MODULES).keys()
+        unknown = [key for key in found - before.keys() if not _is_stored(key, run)]
+        stored, now = _without_keys(stored, unknown), _without_keys(now, unknown)
+    _refuse_changes(run.path, before, stored, "Its own files were edited; put them back")
     before["data checksums"], now["data checksums"] = run.info["data"], simulation.checksums()
     _refuse_changes(run.path, before, now, "Leave them as they were, or give another --out")
+
+
+def _is_stored(module_key: str, run: Run) -> bool:
+    return (run.path / module_key.partition(".")[2]).is_file()
+
+
+def _without_keys(settings: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in keys}
+
+
+def require_same_module(run: Run, simulation: Simulation) -> None:
+    architecture, recorded = simulation.workload.architecture, run.info.get("module")
+    if architecture and recorded and not architecture.is_same_module(recorded):
+        raise InputError(
+            f"{run.path}: model {architecture.name} computes something else than the module that "
+            "the run trained; give that one, or take its weights with --solver and --weights"
+        )
+
+
+def _refuse_other_training(run: Run, simulation: Simulation) -> None:
+    """Refuse a run from before modules were recorded, if its module now trains in another way."""
+    architecture = simulation.workload.architecture
+    if architecture and "module" not in run.info:
+        was_traced = run.info.get("model", "").startswith("traced")
+        if architecture.gives_probabilities or (was_traced and architecture.why_not_traced):
+            raise InputError(_way_on(run, f"its model now runs {architecture.how_it_runs()}"))
+
+
+def _refuse_other_rules(run: Run, today: Mapping[str, Any]) -> None:
+    recorded = run.settings
+    for key in (key for key in {**recorded, **today} if key.endswith(RULE_VERSION)):
+        name_key = key.replace(RULE_VERSION, "name")
+        if recorded.get(name_key) == today.get(name_key) and recorded.get(key) != today.get(key):
+            raise InputError(_way_on(run, f"{recorded[name_key]} has been corrected since it ran"))
+
+
+def _way_on(run: Run, cause: str, flags: Sequence[str] = ()) -> str:
+    """The message for a run that cannot resume under today's rules."""
+    words = ["fedcaffe", "train", "--solver", str(run.path / SOLVER)]
+    if (run.path / CHECKPOINT).is_file():
+        words += ["--weights", str(run.path / CHECKPOINT)]
+    rounds = run.settings["rounds"]
+    words += ["--rounds", str(2 * rounds if run.has_all_rounds else rounds), *flags]
+    return (
+        f"{run.path}: cannot resume, as {cause}; CHANGELOG.md says how. To go on from its last "
+        f"model in a new folder, under today's rule: {shlex.join(words)}"
+    )
 
 
 def _as_stored(project: ProjectFiles) -> dict[str, Any]:

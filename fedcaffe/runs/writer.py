@@ -17,6 +17,7 @@ import numpy as np
 import yaml
 
 from fedcaffe.config.formats import FORMAT, INFO
+from fedcaffe.config.own_code import model_call
 from fedcaffe.config.project import EXPERIMENT
 from fedcaffe.config.roles import Role, only
 from fedcaffe.engines.engine import Engine
@@ -34,6 +35,7 @@ from fedcaffe.runs.files import (
     replacing,
     write_atomically,
 )
+from fedcaffe.runs.own_files import files_read, own_modules
 from fedcaffe.runs.reader import FINAL, FINAL_STATE, REPORT, UPDATES, Run
 from fedcaffe.runs.records import METRICS
 from fedcaffe.runs.resolved import flat_settings, resolved_files
@@ -43,6 +45,7 @@ from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.state import Outcome, ServerState
 from fedcaffe.version import __version__
 from layers.settings import InputError
+from layers.user_code import trust
 from layers.yaml_text import read_mapping
 
 _EARLIER = "earlier_"
@@ -122,6 +125,12 @@ class RunWriter:
             self._info["names"] = names._asdict()
         if architecture := simulation.workload.architecture:
             self._info["model"] = architecture.how_it_runs()
+            self._info["module"] = architecture.identity
+        if model := simulation.experiment.model:
+            trust.remember(model_call(model.model_dump(mode="json")))
+        modules = own_modules(simulation.project, settings).items()
+        self._info["origins"] = {name: source.origin for name, source in modules}
+        self._info["reads"] = files_read(simulation.project, settings)
         # Until it is renamed, this marks the folder as a run that was cut short while being made.
         (self.folder / (INFO + PARTIAL)).touch()
         for name, content in resolved_files(simulation).items():
@@ -141,6 +150,10 @@ class RunWriter:
     def _allow(self, changed: dict[str, Any]) -> None:
         written = read_mapping(self.folder / EXPERIMENT)
         if {**written, **changed} != written:
+            # What the defence derived from the earlier length stays, in a repeat too.
+            defence = self.simulation.experiment.defence.model_dump(mode="json")
+            is_lengthened = written.get("rounds") != changed["rounds"]
+            written["defence"] = defence if is_lengthened else written["defence"]
             text = yaml.safe_dump({**written, **changed}, sort_keys=False, allow_unicode=True)
             write_atomically(self.folder / EXPERIMENT, text)
         if {**self._info["settings"], **changed} != self._info["settings"]:
@@ -160,7 +173,7 @@ class RunWriter:
     def state(self) -> ServerState:
         if not self.round:
             return ServerState.first(self.simulation)
-        vectors = checkpoint.read_vectors(self.folder, self.simulation.workload.layout.size)
+        vectors = checkpoint.read_vectors(self.folder, self.simulation.workload)
         return ServerState(self.round, *vectors)
 
     def note_engine(self, engine: Engine) -> str | None:
@@ -213,8 +226,20 @@ class RunWriter:
         for name in self._marks:
             with (self.folder / name).open("ab") as table:
                 os.fsync(table.fileno())
+        self._note_reads()
         progress = Progress(state.round, self._marks, self._columns)
         checkpoint.write(self.folder, progress, state.weights, state.last_step, state.owned)
+
+    def _note_reads(self) -> None:
+        """Record the files that the user's code has read since the run began."""
+        project, recorded = self.simulation.project, self._info.get("reads", {})
+        if not project.code.is_needed:
+            return
+        reads = {**files_read(project, self._info["settings"]), **recorded}
+        reads = {path: reads[path] for path in reads if not project.code.finder.reads.wrote(path)}
+        if reads != recorded:
+            self._info["reads"] = reads
+            self._write_info()
 
     def save_final(self, weights: np.ndarray) -> None:
         if architecture := self.simulation.workload.architecture:

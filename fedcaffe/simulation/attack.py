@@ -12,15 +12,18 @@ from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.tasks import Task
 from fedcaffe.methods.attacks import calls
-from fedcaffe.methods.attacks.base import AttackContext, Strike
+from fedcaffe.methods.attacks.base import Adversary, AttackContext, Strike
+from fedcaffe.methods.matrix import on_host
 from fedcaffe.methods.state import MethodState
 from fedcaffe.methods.training import Hook
+from fedcaffe.nets.graph import NORMALIZE
 from fedcaffe.simulation.network import EngineNetwork
 from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.state import ADVERSARY, ServerState, Submissions
 from layers.batches import Examples
 from layers.draws import keyed_random
-from layers.plugins import is_built_in
+from layers.normalizing import Normalize
+from layers.plugins import is_built_in, overrides
 from layers.triggers import WHOLE, Trigger
 
 
@@ -92,6 +95,18 @@ class Attackers:
             start=honest.start,
         )
 
+    def after_training(self, state: ServerState, sent: Submissions) -> ServerState:
+        """Show the adversary each striker's update as it was trained."""
+        adversary = self._settings.method
+        if not overrides(adversary, Adversary, "after_training"):
+            return state
+        caller, own = self._caller_for(state, "after training"), state.of(ADVERSARY)
+        for id, update in zip(sent.ids[self.rows].tolist(), on_host(sent.updates[self.rows])):
+            own_data = partial(self._data_of, [id])
+            context = replace(caller.context, strikers=(id,), own_data=own_data)
+            own = replace(caller, context=context).after_training(adversary, update, own)
+        return state.owning(ADVERSARY, own)
+
     def send(self, sent: Submissions) -> None:
         if self._strikers:
             gradients = sent.gradients if sends_gradients(self._simulation.experiment) else None
@@ -109,7 +124,7 @@ class Attackers:
             state.last_step,
             experiment.cohort_size,
             experiment.server_rate,
-            experiment.defence,
+            state.defence_in_force(experiment.defence),
             experiment.clip,
             keyed_random(experiment.seed, stream, self._round),
             network=self._network,
@@ -118,8 +133,16 @@ class Attackers:
             target=workload.poison.target if workload.poison else None,
             trigger=workload.poison.trigger if workload.poison else None,
             extra=self._simulation.extra_train,
+            input_std=self._input_std,
         )
         return calls.Caller(context, strict=not experiment.format1)
+
+    def _input_std(self) -> np.ndarray:
+        source = self._simulation.source
+        for node in self._simulation.workload.train.graph.nodes:
+            if NORMALIZE in node.attrs:
+                return np.array(node.attrs[NORMALIZE][1], np.float32)
+        return Normalize().completed(source.images).terms(source.shape)[1]
 
     def _data_of(self, ids: Sequence[int]) -> Examples:
         source = self._simulation.source

@@ -24,21 +24,20 @@ from fedcaffe.simulation.placeholder import Placeholder
 from layers import CAFFE_LAYERS
 from layers.batches import DataSettings, Source
 from layers.normalizing import Normalize
-from layers.plugins import modules_from
 from layers.poison import Poisoner, PoisonSettings
 from layers.settings import InputError, S, suggest, validate
 from layers.triggers import Features
+from layers.user_code.study import UserCode
 
 _DATA_LAYERS = f"{feed.DATA}, and no Data, ImageData or HDF5Data layer"
 _CLASSIFYING = ("SoftmaxWithLoss", "Accuracy")
 
 
 def build_workload(project: ProjectFiles, engine: Engine) -> Workload:
-    probe, module = engine.prober(project.folders), Placeholder(project.experiment, engine.kind)
+    probe, module = engine.prober(project.code), Placeholder(project.experiment, engine.kind)
     rule = Rule.of(project.solver, project.solver_path)
-    with modules_from(project.folders):
-        train, poison = _build_side(project, TRAIN, probe, module)
-        test, tested_poison = _build_side(project, TEST, probe, module)
+    train, poison = _build_side(project, TRAIN, probe, module)
+    test, tested_poison = _build_side(project, TEST, probe, module)
     path = project.net.path
     drawn = [each and (each.trigger, each.target, each.sources) for each in (poison, tested_poison)]
     require(
@@ -56,7 +55,7 @@ def build_workload(project: ProjectFiles, engine: Engine) -> Workload:
     if architecture is None:
         test = replace(test, graph=_sharing_weights(test.graph, train.graph))
     experiment, solver_text = project.experiment, to_text(project.solver)
-    settings = experiment.precision, experiment.seed, project.folders
+    settings = experiment.precision, experiment.seed, project.code
     ways = experiment.stack, experiment.kernels, architecture
     return Workload(train, test, layout, rule, solver_text, poison, *settings, *ways)
 
@@ -78,7 +77,7 @@ def _build_side(
 ) -> tuple[Side, PoisonSettings | None]:
     net = project.net_in(phase)
     _clear_hints(net.message)
-    _check_our_layer_names(net, project.folders)
+    _check_python_layers(net, project.code)
     data_index, poison_index = _only(net, feed.DATA), _only(net, feed.POISON)
     if data_index is None:
         raise InputError(
@@ -170,10 +169,13 @@ def _refuse_unread_fields(net: NetFile, phase: int) -> None:
             raise InputError(f"{net.where(index)}: {error}") from error
 
 
-def _check_our_layer_names(net: NetFile, folders: Sequence[Path]) -> None:
+def _check_python_layers(net: NetFile, code: UserCode) -> None:
+    folders = code.folders
     for index, layer in enumerate(net.message.layer):
-        name = layer.python_param.layer
-        if layer.python_param.module == "layers" and name not in CAFFE_LAYERS:
+        module, name = layer.python_param.module, layer.python_param.layer
+        if layer.type == "Python" and module != "layers":
+            code.admit(f"{module}:{name}")
+        if module == "layers" and name not in CAFFE_LAYERS:
             hint = suggest(name, CAFFE_LAYERS)
             if hidden := next((f for f in folders if (f / "layers.py").is_file()), None):
                 hint = f"; {hidden / 'layers.py'} has the name of FedCaffe's module, so rename it"

@@ -25,6 +25,8 @@ class Cohort(NamedTuple):
     traces: list[tuple[Task, np.ndarray]]
     state: ServerState
     """With what the adversary has learned."""
+    unmoved: list[slice]
+    """The spans of weights that nobody's training has moved, and that nothing else may move."""
 
 
 def train_cohort(
@@ -38,6 +40,7 @@ def train_cohort(
     wants_gradients = reads_gradients and span[0] > experiment.warmup.rounds
     total: Submissions | None = None
     traces = []
+    unmoved = list(simulation.workload.layout.resting)
     for round in span:
         attackers = Attackers(simulation, engine, state, round, ids)
         state = attackers.plan(state)
@@ -49,11 +52,13 @@ def train_cohort(
         local = LocalTraining(engine, state.weights, simulation.workload.layout.parameters)
         trained = local.of_cohort(tasks, attackers, _stays_on_device(experiment, attackers.sending))
         traces += local.traces
+        unmoved = [span for span in unmoved if not trained.updates[:, span].any()]
         sent = Submissions(round, np.array(ids), attackers.rows, trained.updates, trained.gradients)
+        state = attackers.after_training(state, sent)
         attackers.send(sent)
         total = sent if total is None else _added(sent, total)
     assert total is not None
-    return Cohort(total, traces, state)
+    return Cohort(total, traces, state, [*unmoved, *simulation.workload.layout.fixed])
 
 
 def _added(sent: Submissions, earlier: Submissions) -> Submissions:

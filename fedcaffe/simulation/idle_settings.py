@@ -12,7 +12,7 @@ from fedcaffe.config.project import ProjectFiles
 from fedcaffe.nets.schema import TRAIN, Message, enum_name
 from fedcaffe.nets.workload import Workload
 from fedcaffe.simulation.roster import Roster
-from layers.partition import Natural
+from layers.partition import Classes, Equal, Natural
 
 _POLICY_FIELDS = {
     "gamma": ("step", "exp", "inv", "multistep", "sigmoid"),
@@ -38,10 +38,12 @@ _TRAINING_ONLY = (
 )
 
 
-def idle_settings(project: ProjectFiles, workload: Workload, roster: Roster) -> Iterator[str]:
+def idle_settings(project: ProjectFiles, roster: Roster, skipped_rounds: int) -> Iterator[str]:
+    workload = roster.workload
     yield from _solver_fields(project.solver)
     yield from _unreached_rates(workload, roster.most_steps)
-    yield from _experiment_keys(roster)
+    yield from _experiment_keys(roster, skipped_rounds)
+    yield from _overrides(project, roster)
     train, test = workload.train.data, workload.test.data
     if isinstance(train.partition, Natural):
         layers = [layer for layer in project.net_in(TRAIN).message.layer if is_ours(layer, DATA)]
@@ -84,10 +86,20 @@ def _unreached_rates(workload: Workload, most_steps: int) -> Iterator[str]:
         )
 
 
-def _experiment_keys(roster: Roster) -> Iterator[str]:
+def _overrides(project: ProjectFiles, roster: Roster) -> Iterator[str]:
+    """Those given in a command or a sweep. A preset's files hold them for its other experiments."""
+    side, attack = roster.workload.train, roster.experiment.attack
+    partition = side.data.partition
+    is_given = f"layers.{side.data_layer.name}.alpha" in project.overridden
+    if is_given and type(partition) in (Equal, Classes, Natural):
+        yield f"The data layer's alpha has no effect under partition: {partition.name}"
+    if "attack.interval" in project.overridden and attack.shots == "multi":
+        yield "attack.interval has no effect under attack.shots: multi"
+
+
+def _experiment_keys(roster: Roster, skipped_rounds: int) -> Iterator[str]:
     experiment, attack = roster.experiment, roster.experiment.attack
-    first = 1 + experiment.warmup.rounds * bool(experiment.weights)
-    trained = range(first, roster.span(experiment.rounds)[-1] + 1)
+    trained = range(skipped_rounds + 1, roster.span(experiment.rounds)[-1] + 1)
     for key in ("save_rounds", "cohorts"):
         if outside := [round for round in getattr(experiment, key) if round not in trained]:
             yield f"{key}: this run does not train rounds {outside!s:.80}"

@@ -9,7 +9,6 @@ from fedcaffe.config.project import ProjectFiles
 from fedcaffe.nets.prototxt import NetFile
 from fedcaffe.nets.schema import TRAIN, Message, copy_of, pb
 from layers.batches import DataSettings, Source
-from layers.plugins import modules_from
 from layers.settings import validate
 
 
@@ -23,9 +22,8 @@ def with_normalizing(project: ProjectFiles) -> ProjectFiles:
     if not layers:
         return project
     where = train.where(list(train.message.layer).index(layers[0]))
-    with modules_from(project.folders):
-        data = validate(DataSettings, feed.read_param_str(layers[0], where), where)
-        settings = given.completed(Source(data, training=True).images)
+    data = validate(DataSettings, feed.read_param_str(layers[0], where), where)
+    settings = given.completed(Source(data, training=True).images)
     net = replace(project.net, message=copy_of(project.net.message))
     net = net if _ours(net, feed.NORMALIZE) else _with_layers(net)
     for layer in _ours(net, feed.NORMALIZE):

@@ -17,7 +17,7 @@ from fedcaffe.nets.workload import Workload
 from layers import datasets
 from layers.batches import Examples, Source
 from layers.datasets.arrays import as_floats
-from layers.plugins import calling, modules_from, overrides
+from layers.plugins import calling, overrides
 from layers.settings import InputError
 
 
@@ -31,10 +31,9 @@ def own_images(project: ProjectFiles, workload: Workload) -> Reserved | None:
         return from_file
     source = Source(workload.train.data, training=True)
     preview = Preview(source.labels, source.pixels, poison.target, poison.trigger)
-    with modules_from(project.folders):
-        with calling(attack.method, "check"):
-            attack.method.check(own_copy(preview))
-        return from_file or reserve_of(attack.method, preview, workload.test.classes)
+    with calling(attack.method, "check"):
+        attack.method.check(own_copy(preview))
+    return from_file or reserve_of(attack.method, preview, workload.test.classes)
 
 
 def _read(name: str, workload: Workload) -> Reserved:

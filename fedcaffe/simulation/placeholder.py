@@ -6,7 +6,7 @@ from typing import Sequence
 
 from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.engines.kind import Kind
-from fedcaffe.nets.architecture import Architecture
+from fedcaffe.nets.architecture import Architecture, ModuleRequest
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.graph import MODULE, Graph
 from fedcaffe.nets.schema import Message
@@ -20,6 +20,7 @@ class Placeholder:
 
     def __init__(self, experiment: ExperimentSettings, kind: Kind) -> None:
         self._model, self._seed, self._kind = experiment.model, experiment.seed, kind
+        self._output = experiment.model_output
         self.architecture: Architecture | None = None
 
     def spec(self, layer: Message, bottoms: Sequence[Shape]) -> Spec:
@@ -31,8 +32,9 @@ class Placeholder:
         require(not unread, "takes no loss_weight or propagate_down")
         rows, *image_shape = bottoms[0]
         if self.architecture is None:
-            described = self._model.name, self._model.arguments, tuple(image_shape), self._seed
-            self.architecture = self._kind.describe_module(*described)
+            name, arguments = self._model.name, self._model.arguments
+            request = ModuleRequest(name, arguments, self._output, tuple(image_shape), self._seed)
+            self.architecture = self._kind.describe_module(request)
         return Spec([(rows, *self.architecture.logits_shape(layer.phase))])
 
     def filled(self, graph: Graph, phase: int) -> Graph:

@@ -92,6 +92,7 @@ class Roster:
 
     def _choose_attackers(self) -> list[Attacker]:
         attack, poison = self.experiment.attack, self.workload.poison
+        drawn = keyed_random(self.experiment.seed, "attackers").permutation(self._eligible)
         if isinstance(attack.attackers, list) and not attack.share:
             ids = self._holders("attack.attackers", attack.attackers)
             outside = sorted(set(ids) - set(self._eligible))
@@ -102,13 +103,13 @@ class Roster:
             require(
                 fits, f"attack.share: gives {count} attackers, of {len(self._eligible)} possible"
             )
-            drawn = keyed_random(self.experiment.seed, "attackers").permutation(self._eligible)
             ids = drawn[:count].tolist()
         else:
             count = len(self._eligible)
             require(attack.count <= count, f"attack.attackers: only {count} can take part")
             distances = np.abs(self.sizes[self._eligible] - self.sizes.mean())
-            ids = self._eligible[np.argsort(distances, kind="stable")[: attack.count]].tolist()
+            nearest = self._eligible[np.argsort(distances, kind="stable")]
+            ids = (drawn if attack.pick == "random" else nearest)[: attack.count].tolist()
         poisons = bool(ids) and attack.sending.poisons
         require(poison or not poisons, _NO_POISON)
         parts = poison.trigger.part_count if poison else 1
@@ -141,7 +142,7 @@ class Roster:
             f"attack: a strike in round {first} falls in the {experiment.warmup.rounds} clean "
             "rounds; set attack.start or warmup.rounds",
         )
-        attack, per_round = experiment.attack, experiment.attack.per_round
+        attack, per_round = experiment.attack, experiment.strikers_per_round
         if self.attackers and attack.stop:
             require(first < math.inf, f"attack.stop: nobody has struck by round {attack.stop}")
         if self.attackers and per_round:
@@ -184,7 +185,7 @@ class Roster:
 
     def strikers(self, rounds: Sequence[int]) -> dict[int, Attacker]:
         """Those that strike in any of these rounds of one span, if they are in its cohort."""
-        span, per_round = self.span(rounds[0]), self.experiment.attack.per_round
+        span, per_round = self.span(rounds[0]), self.experiment.strikers_per_round
         due = [each for each in self.attackers if each.strikes_in(span)]
         if per_round and len(due) > per_round:
             order = keyed_random(self.experiment.seed, "strikers", span[0]).permutation(len(due))
@@ -204,6 +205,26 @@ class Roster:
             order = order[np.argsort(is_attacker, kind="stable")]
         candidates = dict.fromkeys(put_in + order[: experiment.cohort].tolist())
         return sorted(list(candidates)[: experiment.cohort])
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether every round has the same cohort."""
+        return len(self._eligible) == self.experiment.cohort_size
+
+    def most_strikers(self) -> int:
+        """The most that strike in one cohort of the run."""
+        experiment, most = self.experiment, 0
+        possible = experiment.strikers_per_round or experiment.cohort_size
+        round = experiment.warmup.rounds + 1
+        while round <= experiment.rounds and most < min(possible, len(self.attackers)):
+            span = self.span(round)
+            if strikers := self.strikers(span):
+                most = max(most, len(strikers.keys() & self.cohort(span)))
+            round = span.stop
+        return most
+
+    def epoch_steps(self, images: int) -> int:
+        return self._steps(images, 1)
 
     def _batches(self, images: int) -> int:
         return math.ceil(images / self.workload.train.data.batch_size)

@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, ContextManager, Iterator, Sequence
 
 import numpy as np
 
-from fedcaffe.config.dba import checkpoints
 from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.config.project import ProjectFiles
 from fedcaffe.engines import availability
 from fedcaffe.engines.engine import Engine
 from fedcaffe.methods.attacks.sending import Scale
-from fedcaffe.methods.attacks.training import Neurotoxin
 from fedcaffe.methods.training import has_loss
-from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.workload import Workload
 from fedcaffe.simulation.checks import build_workload
+from fedcaffe.simulation.fitting import as_assignments, fitted_defence
 from fedcaffe.simulation.idle_settings import idle_settings
 from fedcaffe.simulation.normalizing import with_normalizing
 from fedcaffe.simulation.own_images import own_images, withholding
 from fedcaffe.simulation.resources import worker_count
 from fedcaffe.simulation.roster import Roster
+from fedcaffe.simulation.start import Start, starting_weights
 from layers import datasets
 from layers.batches import Examples, Source
-from layers.plugins import calling, modules_from
+from layers.draws import following, keyed_seed
+from layers.plugins import calling
 from layers.settings import InputError
 from layers.triggers import WHOLE
 
@@ -40,20 +40,27 @@ class Simulation:
     roster: Roster
     source: Source
     test_source: Source
-    stored_weights: np.ndarray | None
-    unused_layers: tuple[str, ...]
+    start: Start
     extra_train: Examples | None
     """The attackers' own images, as is `extra_test`."""
     extra_test: Examples | None
+    derived: dict[str, Any]
+    """The defence's options that follow this run, with their values."""
 
     @property
     def experiment(self) -> ExperimentSettings:
         return self.project.experiment
 
     def initial_weights(self) -> np.ndarray:
-        if self.stored_weights is not None:
-            return self.stored_weights
+        if self.start.weights is not None:
+            return self.start.weights
         return self.workload.layout.initial(self.workload.train.graph, self.experiment.seed)
+
+    def drawing(self, purpose: str, round: int) -> ContextManager[None]:
+        """A block in which a plug-in's draws from the global generators follow the seed."""
+        if not self.project.code.is_needed:
+            return nullcontext()
+        return following(keyed_seed(self.experiment.seed, f"global {purpose}", round))
 
     def checksums(self) -> dict[str, str]:
         return {"train": self.source.dataset.checksum, "test": self.test_source.dataset.checksum}
@@ -62,6 +69,10 @@ class Simulation:
         """What is allowed, but worth knowing before the run starts."""
         experiment, attackers = self.experiment, self.roster.attackers
         yield from self.project.notices
+        if self.derived:
+            yield f"{experiment.defence.name} follows the run: {as_assignments(self.derived)}"
+        if experiment.attack.per_round == "share" and attackers:
+            yield f"attack.per_round follows attack.share: {experiment.strikers_per_round} a round"
         if architecture := self.workload.architecture:
             yield f"Model {architecture.name} runs {architecture.how_it_runs()}"
         if owners := self.source.names:
@@ -74,8 +85,8 @@ class Simulation:
         labels = np.unique(self.source.labels)
         if absent := np.setdiff1d(np.arange(labels[-1]), labels)[:20].tolist():
             yield f"No training image has the labels {absent}, as with an empty class folder"
-        if self.unused_layers:
-            yield f"Unused layers in {experiment.weights}: {', '.join(self.unused_layers)}"
+        if self.start.unused:
+            yield f"Unused layers in {experiment.weights}: {', '.join(self.start.unused)}"
         if not all(node.attrs.get("stored", True) for node in self.workload.test.graph.nodes):
             yield "BatchNorm uses each test batch's statistics, so scores depend on the batches"
         if attackers:
@@ -95,12 +106,24 @@ class Simulation:
 
     def warnings(self) -> list[str]:
         """Settings that will do nothing in this run, and data that may be a mistake."""
-        return [*idle_settings(self.project, self.workload, self.roster), *self._odd_data()]
+        warnings = [*idle_settings(self.project, self.roster, self.start.round), *self._odd_data()]
+        architecture = self.workload.architecture
+        if architecture and architecture.is_random_in_testing:
+            warnings.append(
+                f"Model {architecture.name} is random in testing, so its scores are those of one "
+                "draw. Does it call F.dropout without training=self.training?"
+            )
+        return warnings
 
     def _odd_data(self) -> Iterator[str]:
         pairs = self.source.dataset.arrays.names.look_alikes()
         if alike := [f"'{first}' and '{second}'" for first, second in pairs]:
             yield f"The data has names that look alike, and count as different: {_some(alike)}"
+        classes = self.source.dataset.arrays.names.classes
+        unseen = np.setdiff1d(self.test_source.labels, self.source.labels).tolist()
+        if unseen:
+            named = [f"'{classes[label]}'" if classes else label for label in unseen]
+            yield f"These classes are in the test data alone, so none is learned: {_some(named)}"
         poison, inputs = self.workload.poison, self.test_source.images[:1000]
         if poison and poison.trigger.needs_images and inputs.dtype != np.uint8:
             low, high = inputs.min(), inputs.max()
@@ -121,10 +144,6 @@ class Simulation:
         parts = self.workload.poison.trigger.part_count if self.workload.poison else 1
         if attackers[0].part != WHOLE and len(attackers) < parts:
             yield f"Only {len(attackers)} of the trigger's {parts} parts are planted"
-        start = 1 + experiment.warmup.rounds * bool(experiment.weights)
-        masks = [each for each in experiment.attack.training if isinstance(each, Neurotoxin)]
-        if any(each.ranks == "last_step" for each in masks) and start in firsts:
-            yield f"Neurotoxin masks nothing in round {start}, which has no global step before it"
 
 
 def _some(items: Sequence[object]) -> str:
@@ -133,6 +152,11 @@ def _some(items: Sequence[object]) -> str:
 
 def prepare(project: ProjectFiles, engine: Engine) -> Simulation:
     """Make every check that can be made without training."""
+    with project.code, following(keyed_seed(project.experiment.seed, "checks")):
+        return _prepared(project, engine)
+
+
+def _prepared(project: ProjectFiles, engine: Engine) -> Simulation:
     can_log = not project.experiment.tensorboard or availability.has("tensorboard")
     require(can_log, "tensorboard: true needs TensorBoard (pip install tensorboard)")
     with datasets.remembering():
@@ -143,24 +167,22 @@ def prepare(project: ProjectFiles, engine: Engine) -> Simulation:
             project = withholding(project, workload, own.indices)
             workload = build_workload(project, engine)
     source = Source(workload.train.data, training=True)
-    with modules_from(project.folders):
-        sizes = np.array([len(share) for share in source.shares])
+    sizes = np.array([len(share) for share in source.shares])
     roster = Roster(project.experiment, workload, sizes, source.names)
+    roster.experiment, derived = fitted_defence(roster)
+    project = replace(project, experiment=roster.experiment)
     with calling(project.experiment.defence, "check_data"):
         project.experiment.defence.check_data(source.shape, source.labels[source.root_set])
     engine.kind.check(workload)
     engine.worker_count = worker_count(workload, project.experiment, engine.workers, engine.gpus)
-    weights = None
-    unused: tuple[str, ...] = ()
-    if project.experiment.weights:
-        weights, unused = _read_weights(Path(project.experiment.weights), workload, project)
-        if not np.isfinite(weights).all():
-            raise InputError(f"{project.experiment.weights}: holds values that are not finite")
+    start = starting_weights(project, workload)
     test_source = Source(workload.test.data, training=False)
     test_source.dataset.arrays.names.require_like(source.dataset.arrays.names, "the test data")
-    extra = (own.train, own.test) if own else (None, None)
+    extra_train, extra_test = (own.train, own.test) if own else (None, None)
     _check_taps(project.experiment, workload)
-    return Simulation(project, workload, roster, source, test_source, weights, unused, *extra)
+    return Simulation(
+        project, workload, roster, source, test_source, start, extra_train, extra_test, derived
+    )
 
 
 def _check_taps(experiment: ExperimentSettings, workload: Workload) -> None:
@@ -170,27 +192,3 @@ def _check_taps(experiment: ExperimentSettings, workload: Workload) -> None:
                 workload.train.value_of(tap)
         except InputError as error:
             raise InputError(f"{training.name}: taps: {error}") from error
-
-
-def _read_weights(
-    path: Path, workload: Workload, project: ProjectFiles
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    """The weights, and the names in the file that have no place in them."""
-    if not path.is_file():
-        rounds = project.experiment.warmup.rounds or project.experiment.rounds
-        raise InputError(
-            f"the weights file {path} is not there. Add --train-warmup to train the clean rounds "
-            f"in this run, or make it as the final.caffemodel of: fedcaffe train --solver "
-            f"'{project.solver_path}' --set attack.attackers=0 --train-warmup --rounds {rounds}"
-        )
-    layout, architecture = workload.layout, workload.architecture
-    if not checkpoints.is_checkpoint(path):
-        blobs = read_blobs(path)
-    elif architecture:
-        state = checkpoints.fitted(checkpoints.read(path).state_dict, architecture.stored)
-        unused = tuple(name for name in state if name not in architecture.stored)
-        return architecture.weights_of(state, path), unused
-    else:
-        blobs = checkpoints.to_blobs(checkpoints.read(path).state_dict, layout)
-    unused = tuple(name for name in blobs if name not in layout.layers)
-    return layout.from_blobs(blobs, path), unused

@@ -8,12 +8,15 @@ from typing import Mapping
 import numpy as np
 
 from fedcaffe.engines.tasks import Task
+from fedcaffe.methods.defences.base import Defence
 from fedcaffe.methods.matrix import Matrix, finite_rows
 from fedcaffe.methods.state import MethodState
 from fedcaffe.simulation.aggregation import Decision
 from fedcaffe.simulation.setup import Simulation
 
 DEFENCE, ADVERSARY, OPTIMIZER = "defence", "adversary", "optimizer"
+SERVER = "server"
+"""The owner of what the server measures for its defence."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,19 @@ class ServerState:
 
     @classmethod
     def first(cls, simulation: Simulation) -> ServerState:
-        skipped = simulation.experiment.warmup.rounds if simulation.experiment.weights else 0
         weights = simulation.initial_weights()
-        return cls(skipped, weights, np.zeros_like(weights))
+        return cls(simulation.start.round, weights, np.zeros_like(weights))
 
     def of(self, owner: str) -> MethodState:
         return dict(self.owned.get(owner, {}))
+
+    def defence_in_force(self, defence: Defence) -> Defence:
+        """The defence with the options that follow the honest updates, once those are measured."""
+        usual_norm = self.of(SERVER).get("usual_norm")
+        if usual_norm is None:
+            return defence
+        defaults = defence.defaults_for_norm(float(usual_norm))
+        return defence.model_copy(update={key: defaults[key] for key in defence.left_to_the_norm()})
 
     def owning(self, owner: str, state: MethodState) -> ServerState:
         return replace(self, owned={**self.owned, owner: state})

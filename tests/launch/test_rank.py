@@ -61,7 +61,7 @@ class Ranks(unittest.TestCase):
         for row in rows:
             cells.setdefault((row.defence, row.attack), []).append(row)
         kinds = {"none": "none", "flip": "untargeted", "mark": "backdoor"}
-        standings = Standings(["a", "b", "c"], kinds, cells, None)
+        standings = Standings(["a", "b", "c"], kinds, cells, ())
         expected = ["b mark 40.0 1 80.0 10.0 2", "a flip 50.0 2 90.0 0.0 1"]
         self.assertEqual(standings.ranking()[1:], [row.split() for row in expected])
         self.assertEqual(standings.table()[2], ["b", "(80)", "(80)", "40 ± 28 (75), ≥ 2.5"])
@@ -134,7 +134,8 @@ class Commands(Case):
         self.assertEqual((status, len(self.ran("column"))), (0, 2), errors)
         self.assertIn("lacks 2 results", errors)
         self.assertEqual(len(read_results(Path("column/results.csv"))), 4)
-        self.assertNotIn("=a<b>", out.partition("Rank by cost")[2])
+        ranking, _, gaps = out.partition("Rank by cost")[2].partition("No rank")
+        self.assertEqual(("=a<b>" in ranking, "=a<b>" in gaps), (False, True))
 
     def test_results_on_other_data_or_seeds_are_not_used(self):
         table = Table(read_sweep("table.yaml"), None, "auto")

@@ -19,6 +19,7 @@ class MockedRay(Case):
         self.ray, self.results = mock.Mock(), []
         self.ray.cluster_resources.return_value = self.node["Resources"]
         self.ray.nodes.return_value = [self.node]
+        self.ray.is_initialized.return_value = False
         self.ray.put = lambda value: value
         self.ray.remote.return_value = lambda work: SimpleNamespace(remote=self.runner(work))
         self.ray.wait = lambda running, timeout: (running[:1], running[1:])
@@ -42,8 +43,29 @@ class MockedRay(Case):
 
     def test_a_run_that_fits_no_node_is_refused(self):
         self.node["Resources"]["memory"] = 2**20
+        self.ray.wait = lambda running, timeout: ([], running)
         self.assert_refused([*SWEEP, "head"], "no node has a CPU and the 0.6 GiB")
         self.assertFalse(Path("out").exists())
+
+    def test_a_task_is_queued_so_that_an_autoscaler_adds_a_node(self):
+        self.ray.nodes.return_value = []
+
+        def wait(running, timeout):
+            self.ray.nodes.return_value = [self.node]
+            return running[:1], running[1:]
+
+        self.ray.wait = wait
+        self.succeed(*SWEEP, "head")
+        self.ray.shutdown.assert_called_once()
+        self.assert_same_run("out/runs/seed-1", self.train())
+
+    def test_the_callers_session_is_used_and_left_open(self):
+        self.ray.is_initialized.return_value = True
+        self.ray.get_runtime_context.return_value.gcs_address = "127.0.0.1:6379"
+        self.assert_refused([*SWEEP, "127.0.0.1:7000"], "ray.init() for the cluster at 127.0.0.1")
+        self.succeed(*SWEEP, "auto")
+        self.ray.init.assert_not_called()
+        self.ray.shutdown.assert_not_called()
 
     def test_it_stops_waiting_when_the_last_node_that_fits_has_left(self):
         self.ray.wait = lambda running, timeout: (self.node.update(Alive=False) or [], running)

@@ -90,7 +90,7 @@ class Pages(Case):
     def test_defences_that_tie_keep_their_point_and_get_numbers_that_can_be_read(self):
         points = {f"defence {number}": (0.99, 0.83) for number in range(12)}
         with figures.style():
-            figure = figures.trade_off(points, None)
+            figure = figures.trade_off(points, ())
             figures.render(figure, "png")
         (axes,) = figure.axes
         self.assertEqual({tuple(line.get_xydata()[0]) for line in axes.lines}, {(99, 83)})

@@ -6,7 +6,7 @@ from fedcaffe.methods.attacks.adversaries import ADVERSARIES
 from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.runs.resolved import flat_settings, stored_project
 from fedcaffe.simulation.setup import prepare
-from tests.support import Case
+from tests.support import Case, each
 
 
 def settings_of(solver="demo", params=None, **given):
@@ -74,9 +74,15 @@ class MethodDefaults(Case):
             (stored["attack.epochs"], stored["layers.poison.trigger.name"]), (1, "patch")
         )
 
-    def test_every_method_passes_the_checks_on_the_demo_as_it_comes(self):
-        chosen = [{"attack.method": name} for name in ADVERSARIES]
-        for settings in chosen + [{"defence": name} for name in DEFENCES]:
-            with self.subTest(settings), Engine() as engine:
-                project = read_project("demo", None, {**settings, "cohort": 10})
-                self.assertEqual(prepare(project, engine).warnings(), [])
+    @each(
+        {
+            **dict.fromkeys(ADVERSARIES, "attack.method"),
+            **dict.fromkeys(DEFENCES, "defence"),
+        }.items()
+    )
+    def test_it_passes_the_checks_on_the_demo_as_it_comes(self, name, key):
+        settings = {key: name, "cohort": 10}
+        if key == "defence" and DEFENCES[name].needs_fixed_cohort:
+            settings["cohort_mode"] = "fixed"
+        with Engine() as engine:
+            self.assertEqual(prepare(read_project("demo", None, settings), engine).warnings(), [])

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from fedcaffe.runs.files import read_table
-from fedcaffe.runs.user_modules import find_modules
+from layers.user_code.finder import Finder
 from tests.support import Case, write_project
 
 MINE = """
@@ -90,7 +90,7 @@ class PlugIns(Case):
         )
         for name in ("pack/sibling.py", "pack/unused.py", "json/notes.txt"):
             self.write(f"study/{name}", "")
-        found = find_modules(["pack.inner", "layers"], [Path("study")])
+        found = Finder([Path("study").absolute()], None).sources_of(["pack.inner", "layers"])
         self.assertEqual(list(found), ["helper.py", "pack/inner.py", "pack/sibling.py"])
 
     def test_their_settings_are_checked_like_ours(self):

@@ -53,7 +53,7 @@ class Plans(Case):
         np.savez("data.npz", **tiny_arrays(2000, 10, side=32, classes=10, channels=3))
         project = read_project("cifar10", "pretrained", {"layers.data.dataset": "auto"}, "data.npz")
         simulation = prepare(project, Engine())
-        self.assertEqual((ServerState.first(simulation).round, simulation.unused_layers), (200, ()))
+        self.assertEqual((ServerState.first(simulation).round, simulation.start.unused), (200, ()))
         self.assertEqual(simulation.roster.attackers[0].rounds, [203])
 
     def test_attackers_hold_about_the_mean_and_strike_on_schedule(self):

@@ -157,6 +157,7 @@ def _federation(flat: _Flat) -> dict[str, Any]:
         dotted["defence.steps"] = flat.get("geom_median_maxiter", 10)
     if method == "foolsgold":
         dotted["defence.memory"] = flat.get("fg_use_memory", True)
+        dotted["defence.source"] = "gradients"
     if not flat.get("is_random_namelist", True):
         dotted.update(cohort_mode="fixed", cohort_ids=flat["participants_namelist"])
     elif flat.get("is_random_adversary"):

@@ -15,8 +15,8 @@ from tabulate import tabulate
 from fedcaffe.config import presets
 from fedcaffe.config.overrides import as_flags, flattened, nested
 from fedcaffe.engines.engine import choose_kind, parse_gpus
-from fedcaffe.launch.ranking.table import AXES, Table
-from fedcaffe.launch.sweeps.grid import Cell, read_sweep
+from fedcaffe.launch.ranking.table import Table
+from fedcaffe.launch.sweeps.grid import AXES, Cell, read_sweep
 from fedcaffe.launch.sweeps.stored import MARK, RANK_MARK
 from fedcaffe.launch.sweeps.sweep import Means, finished, require_no_failures
 from fedcaffe.nets.spec import require
@@ -46,8 +46,8 @@ _OWN_SETTINGS = {
 def rank(
     file: str | Path | None = None,
     *,
-    defence: str | None = None,
-    attack: str | None = None,
+    defence: Sequence[str] = (),
+    attack: Sequence[str] = (),
     seeds: Sequence[int] | None = None,
     engine: str = "auto",
     gpu: str | None = None,
@@ -60,15 +60,20 @@ def rank(
 ) -> None:
     """Without a new method, it stores each result beside the table's file as the run ends."""
     require(not (defence and attack), "give either --defence or --attack")
-    axis, name, settings = "attack" if attack else "defence", attack or defence, settings or {}
-    _refuse_shared_settings(settings, axis if name else None)
-    table, own = Table(read_sweep(file or STANDARD, seeds=seeds), data, engine), None
-    if name:
-        table, own = table.adding(axis, name, settings)
+    axis, names, settings = "attack" if attack else "defence", attack or defence, settings or {}
+    _refuse_shared_settings(settings, axis if names else None)
+    table, own = Table(read_sweep(file or STANDARD, seeds=seeds), data, engine), []
+    for name in dict.fromkeys(names):
+        table, label = table.adding(axis, name, settings)
+        own.append(label)
     folder = default_folder(f"{table.grid.name}-rank", resume) if out is None else Path(out)
     runs = folder.absolute() / _RUNS
     _require_usable(folder, resume)
-    flags = {"defence": defence, "attack": attack, "data": data, "engine": choose_kind(engine).name}
+    flags = [
+        *((axis, name) for name in names),
+        ("data", data),
+        ("engine", choose_kind(engine).name),
+    ]
     command = _command(table, flags, settings)
 
     with datasets.remembering():
@@ -112,11 +117,11 @@ def _require_usable(folder: Path, resume: bool) -> None:
         require(is_vacant(folder), f"{folder}: is not empty; give another --out")
 
 
-def _due(table: Table, results: list[Result], axis: str, own: str | None) -> list[Cell]:
+def _due(table: Table, results: list[Result], axis: str, own: Sequence[str]) -> list[Cell]:
     """The cells without a result: with a new method, only its own."""
     known = table.matched(results)
-    lacking = [cell for cell in table.cells if (cell.labels, cell.seed) not in known]
-    due = [cell for cell in lacking if not own or cell.labels[AXES.index(axis)] == own]
+    lacking = [cell for cell in table.applicable_cells() if (cell.labels, cell.seed) not in known]
+    due = [cell for cell in lacking if not own or cell.labels[AXES.index(axis)] in own]
     if len(due) < len(lacking):
         log.warning(
             "%s lacks %d results for these settings, seeds and data; run it without --%s",
@@ -140,13 +145,17 @@ def _report(
     title: str, standings: Standings, command: str, out: Path, problems: Mapping[str, list[str]]
 ) -> None:
     log.info("%s", tabulate(standings.ranking(), "firstrow", disable_numparse=True))
+    for line in standings.gaps():
+        log.info("%s", line)
     log.info("Report: %s", write_ranking(title, standings, command, out, problems))
 
 
-def _command(table: Table, flags: Mapping[str, str | None], settings: Mapping[str, Any]) -> str:
+def _command(
+    table: Table, flags: Sequence[tuple[str, str | None]], settings: Mapping[str, Any]
+) -> str:
     grid = table.grid
     words = ["fedcaffe", "rank", grid.name if grid.is_shipped else str(grid.path)]
     words += ["--seeds", *map(str, grid.file.seeds)]
-    for flag, value in flags.items():
+    for flag, value in flags:
         words += [f"--{flag}", value] if value else []
     return shlex.join(words + as_flags(settings))

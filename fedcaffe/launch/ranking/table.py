@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from filelock import FileLock
 
 from fedcaffe.config.overrides import merge, nested
 from fedcaffe.config.project import Data
 from fedcaffe.engines.engine import Engine
-from fedcaffe.launch.sweeps.grid import Cell, Grid
+from fedcaffe.launch.sweeps.grid import AXES, Cell, Grid
 from fedcaffe.nets.spec import require
+from fedcaffe.runs.own_files import files_read
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.report import summary
 from fedcaffe.runs.report.standings import Standings
-from fedcaffe.runs.resolved import digest
+from fedcaffe.runs.resolved import digest, flat_settings
 from fedcaffe.runs.results import Kind, Result, read_results, write_results
+from fedcaffe.simulation.fitting import lacks_fixed_cohort
 from fedcaffe.simulation.setup import prepare
 from layers.settings import InputError
+from layers.user_code.reads import changed_files
 
-AXES = ("defence", "attack")
 _CHOICES = {"defence": "defence.name", "attack": "attack.method.name"}
 _SUMMARIZED = ("lifespan", "outlasts_run", "attackers_stopped", "honest_wronged", "auc")
 
@@ -31,13 +34,15 @@ class Definition(NamedTuple):
 
     protocol: str
     kind: Kind
+    is_applicable: bool
+    reads: Mapping[str, str]
+    """The files that its code is known to read, before it has run."""
 
 
 class Table:
     def __init__(self, grid: Grid, data: Data, engine: str) -> None:
-        is_named = all(isinstance(values, dict) for values in grid.file.grid.values())
         require(
-            tuple(grid.file.grid) == AXES and is_named,
+            grid.is_table,
             f"{grid.path}: its grid needs `defence` and then `attack`, each with named entries",
         )
         assert grid.path
@@ -86,15 +91,20 @@ class Table:
         rounds = project.experiment.rounds
         is_measured = not attack.stop or attack.stop % every == 0 or attack.stop >= rounds
         require(is_measured, f"{self.grid.path}: evaluation.every must divide attack.stop")
+        kind: Kind = "backdoor" if attack.sending.poisons else "untargeted"
         if not (attack.count or attack.share):
-            return Definition(protocol, "none")
-        return Definition(protocol, "backdoor" if attack.sending.poisons else "untargeted")
+            kind = "none"
+        reads = files_read(project, flat_settings(project)) if project.code.is_needed else {}
+        return Definition(protocol, kind, not lacks_fixed_cohort(project), reads)
+
+    def applicable_cells(self) -> list[Cell]:
+        return [cell for cell in self.cells if self.definitions[cell.labels].is_applicable]
 
     @cached_property
     def checksum(self) -> str:
         """Of the data, which all cells share."""
         with Engine(self._engine) as engine:
-            project = self.grid.project(self.cells[0], self._data)
+            project = self.grid.project((self.applicable_cells() or self.cells)[0], self._data)
             return _checksum(prepare(project, engine).checksums())
 
     def stored(self) -> list[Result]:
@@ -103,16 +113,26 @@ class Table:
     def matched(self, results: list[Result]) -> dict[tuple[tuple[str, ...], int], Result]:
         """By labels and seed, those that were run with the cells' present settings and data."""
         checksum = self.checksum
-        known = {(each.protocol, each.seed): each for each in results if each.data == checksum}
+        known: dict[tuple[str, int], list[Result]] = {}
+        for each in (each for each in results if each.data == checksum):
+            known.setdefault((each.protocol, each.seed), []).append(each)
         found = {}
-        for cell in self.cells:
-            if result := known.get((self.definitions[cell.labels].protocol, cell.seed)):
-                found[cell.labels, cell.seed] = result.model_copy(
-                    update=dict(zip(AXES, cell.labels))
-                )
+        for cell in self.applicable_cells():
+            definition = self.definitions[cell.labels]
+            for result in known.get((definition.protocol, cell.seed), ()):
+                if self._has_same_files(result, definition):
+                    labelled = result.model_copy(update=dict(zip(AXES, cell.labels)))
+                    found[cell.labels, cell.seed] = labelled
         return found
 
-    def standings(self, results: list[Result], own: str | None = None) -> Standings:
+    def _has_same_files(self, result: Result, definition: Definition) -> bool:
+        """Whether its code would read today what it read then."""
+        folder = self.results_path.parent
+        recorded = {os.path.abspath(folder / path): each for path, each in result.reads.items()}
+        is_nothing_new = set(definition.reads.values()) <= set(recorded.values())
+        return is_nothing_new and not changed_files(recorded, definition.reads)
+
+    def standings(self, results: list[Result], own: Sequence[str] = ()) -> Standings:
         found: dict[tuple[str, ...], list[Result]] = {labels: [] for labels in self.definitions}
         for (labels, _), result in self.matched(results).items():
             found[labels].append(result)
@@ -120,7 +140,8 @@ class Table:
         seeds = len(self.grid.file.seeds)
         cells = {(d, a): each for (d, a), each in found.items() if len(each) == seeds}
         kinds = {attack: each.kind for (_, attack), each in self.definitions.items()}
-        return Standings(self.labels("defence"), kinds, cells, own)
+        unfit = {(d, a) for (d, a), each in self.definitions.items() if not each.is_applicable}
+        return Standings(self.labels("defence"), kinds, cells, own, unfit)
 
     def result_of(self, cell: Cell, run: Run) -> Result:
         require(
@@ -131,6 +152,7 @@ class Table:
         end = run.settings["attack.stop"] or run.last_round
         last = min((round for round in accuracy if round >= end), default=run.last_round)
         measures = summary.summarize(run)
+        folder, reads = self.results_path.parent, run.info.get("reads", {})
         return Result(
             **{key: measures[key] for key in _SUMMARIZED},
             defence=cell.labels[0],
@@ -144,6 +166,7 @@ class Table:
             attack_success=success.get(last),
             accuracy_curve=accuracy,
             success_curve=success,
+            reads={os.path.relpath(path, folder): each for path, each in reads.items()},
         )
 
     def store(self, result: Result) -> None:
@@ -165,8 +188,8 @@ class Table:
         return FileLock(self.results_path.with_name(f".{self.results_path.name}.lock"))
 
 
-def _identity(result: Result) -> tuple[str, int, str]:
-    return result.protocol, result.seed, result.data
+def _identity(result: Result) -> tuple[Any, ...]:
+    return result.protocol, result.seed, result.data, result.reads
 
 
 def _checksum(by_split: Mapping[str, str]) -> str:

@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import logging
 import os
+import socket
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Dict, Sequence
+from typing import Any, Callable, Dict, Sequence
 
 from fedcaffe.engines.kind import Kind
 from fedcaffe.launch.sweeps.jobs import Ended, Job, Runner
+from fedcaffe.nets.spec import require
 from fedcaffe.runs import board
 from fedcaffe.runs.checkpoint import CHECKPOINT
 from fedcaffe.runs.files import LOCK, write_atomically
@@ -28,12 +31,15 @@ from layers.datasets import Dataset, cache
 from layers.datasets.arrays import Arrays
 from layers.settings import InputError
 
+log = logging.getLogger("fedcaffe")
+
 Files = Dict[str, bytes]
 
 SLICE_SECONDS = 300
 SLICE_BYTES = 2**28
-PATIENCE_SECONDS = 120
-"""How long to wait for a node that fits a run, after the last one has left."""
+PATIENCE_SECONDS = 600
+"""How long to wait for a node that fits a run. A cloud may take minutes to start one."""
+_LEAST_QUEUE = 4
 _RETRIES = 5
 # Each of these says that what comes before it is complete.
 _WRITTEN_LAST = ["", CHECKPOINT, FINAL, REPORT]
@@ -84,6 +90,18 @@ def _work_on_node(
         return _pack(folders), done
 
 
+def _do_nothing() -> None:
+    """Stands in the queue for a run."""
+
+
+def _same_place(address: str, other: str) -> bool:
+    """Whether two `host:port` addresses may be one. A machine knows itself by several names."""
+    (host, _, port), (other_host, _, other_port) = address.rpartition(":"), other.rpartition(":")
+    with suppress(OSError):
+        host = socket.gethostbyname(host)
+    return port == other_port and (host == other_host or host.startswith("127."))
+
+
 class RayExecutor:
     def __init__(
         self,
@@ -100,13 +118,16 @@ class RayExecutor:
             self._ray: Any = import_module("ray")
         except ImportError as error:
             raise InputError('--ray needs Ray: in the checkout, pip install ".[ray]"') from error
+        self._is_ours = False
         self._connect(address)
-        has_gpus = self._ray.cluster_resources().get("GPU", 0) >= 1
-        if gpus and not has_gpus:
+        self._needs = {"CPU": 1, "GPU": int(bool(gpus)), "memory": memory}
+        if not (self._fits() or self._gains_a_node()):
             self.close()
-            raise InputError(f"--gpu: the cluster at {address} has no GPUs")
+            raise InputError(f"--ray {address}: {self._lack()}")
         # Caffe is usually a CPU build, so it takes a GPU only when asked to.
-        on_gpu = bool(gpus) or (gpus is None and has_gpus and engine.prefers_gpus)
+        if gpus is None and engine.prefers_gpus:
+            self._take_gpus_if_any()
+        on_gpu = bool(self._needs["GPU"])
         self._options = {
             "engine": engine.name,
             "gpus": [0] if on_gpu else [],  # Ray shows a task only its own.
@@ -114,22 +135,31 @@ class RayExecutor:
             "rounds": max(SLICE_BYTES // max(saved, 1), 1),
             "version": __version__,
         }
-        self._needs = {"CPU": 1, "GPU": int(on_gpu), "memory": memory}
-        if not self._fits():
-            self.close()
-            raise InputError(f"--ray {address}: {self._lack()}")
-        self._task = self._ray.remote(
-            num_cpus=1,
-            num_gpus=int(on_gpu),
-            memory=memory,
-            max_retries=_RETRIES,
-            scheduling_strategy="SPREAD",
-        )(_work_on_node)
+        self._task = self._remote(_work_on_node)
         self._data = {checksum: self._ray.put(each.arrays) for checksum, each in data.items()}
 
+    def _remote(self, work: Callable[..., Any]) -> Any:
+        return self._ray.remote(
+            num_cpus=1,
+            num_gpus=self._needs["GPU"],
+            memory=self._needs["memory"],
+            max_retries=_RETRIES,
+            scheduling_strategy="SPREAD",
+        )(work)
+
     def _connect(self, address: str) -> None:
+        """Join the cluster, unless the calling program has a session, which is then its own."""
+        if self._ray.is_initialized():
+            own = self._ray.get_runtime_context().gcs_address
+            require(
+                address == "auto" or address.startswith("ray://") or _same_place(address, own),
+                f"--ray {address}: this program has called ray.init() for the cluster at {own}; "
+                "give that address or auto, or call ray.shutdown() first",
+            )
+            return
         if address.startswith("ray://") and not find_spec("grpc"):
             raise InputError(f'--ray {address}: a ray:// address needs pip install "ray[client]"')
+        self._is_ours = True
         try:
             self._ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, ValueError, RuntimeError) as error:
@@ -137,19 +167,33 @@ class RayExecutor:
             if "version" in str(error).lower():
                 problem = "install the cluster's versions of Ray and Python here"
                 raise InputError(f"--ray {address}: {problem}. {error}") from error
-            raise InputError(f"--ray {address}: no cluster answers there ({error})") from error
+            raise InputError(f"--ray {address}: cannot join a cluster there ({error})") from error
+
+    def _gains_a_node(self) -> bool:
+        """Queue a task and wait, since an autoscaler adds nodes for queued tasks only."""
+        minutes = PATIENCE_SECONDS / 60
+        log.warning("So far %s. Waiting up to %g minutes for one", self._lack(""), minutes)
+        probe = self._remote(_do_nothing).remote()
+        ready, _ = self._ray.wait([probe], timeout=PATIENCE_SECONDS)
+        self._ray.cancel(probe)
+        return bool(ready)
+
+    def _take_gpus_if_any(self) -> None:
+        self._needs["GPU"] = 1
+        if not self._fits():
+            self._needs["GPU"] = 0
+            log.info(
+                "No node has a GPU, so the runs take CPUs. --gpu 0 asks an autoscaler for GPUs"
+            )
 
     def _fits(self) -> bool:
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         needs = self._needs.items()
         return any(all(node.get(name, 0) >= need for name, need in needs) for node in nodes)
 
-    def _lack(self) -> str:
+    def _lack(self, remedy: str = "; add such a node, or make the runs smaller") -> str:
         gpu, memory = ", a GPU" * self._needs["GPU"], self._needs["memory"] / 2**30
-        return (
-            f"no node has a CPU{gpu} and the {memory:.1f} GiB of memory that a run needs; "
-            "add such a node, or make the runs smaller"
-        )
+        return f"no node has a CPU{gpu} and the {memory:.1f} GiB of memory that a run needs{remedy}"
 
     def _next_to_end(self, running: list[Any]) -> Any:
         """None if no node that fits is left: Ray itself would wait for ever."""
@@ -171,8 +215,9 @@ class RayExecutor:
         waiting = list(jobs)[::-1]
         running: dict[Any, Job] = {}
         while waiting or running:
-            # Only as many as can run soon, since each holds its folders in memory.
-            while waiting and len(running) <= self._ray.cluster_resources().get("CPU", 0):
+            # Each holds its folders in memory, but an autoscaler must see a queue to add nodes.
+            most = 2 * self._ray.cluster_resources().get("CPU", 0) + _LEAST_QUEUE
+            while waiting and len(running) < most:
                 job = waiting.pop()
                 running[self._submit(job)] = job
             ready = self._next_to_end(list(running))
@@ -198,4 +243,5 @@ class RayExecutor:
                 waiting.append(job)
 
     def close(self) -> None:
-        self._ray.shutdown()
+        if self._is_ours:
+            self._ray.shutdown()

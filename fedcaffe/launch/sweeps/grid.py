@@ -14,12 +14,16 @@ from typing import Any, Dict, List, Mapping, Optional, Sequence
 from pydantic import Field, NonNegativeInt, model_validator
 
 from fedcaffe.config import presets
-from fedcaffe.config.overrides import merge, nested
+from fedcaffe.config.overrides import laid_over, merge, nested
 from fedcaffe.config.project import Data, ProjectFiles, read_project
+from fedcaffe.config.recorded import Recorded
+from fedcaffe.simulation.fitting import lacks_fixed_cohort
 from layers.settings import InputError, Settings, validate
 from layers.yaml_text import read_mapping
 
 MAX_RUNS = 10_000
+AXES = ("defence", "attack")
+"""Those of a table."""
 
 
 class SweepFile(Settings):
@@ -75,28 +79,53 @@ class Grid:
     def is_shipped(self) -> bool:
         return self.path is not None and self.path.parent == presets.FOLDER / "sweeps"
 
+    @property
+    def is_table(self) -> bool:
+        """Whether it sets named defences against named attacks."""
+        is_named = all(isinstance(values, dict) for values in self.file.grid.values())
+        return tuple(self.file.grid) == AXES and is_named
+
+    def _implied(self) -> dict[str, Any]:
+        # A defence could tell attackers of the mean size by their sample counts alone.
+        return {"attack.pick": "random"} if self.is_table else {}
+
     def cells(self) -> list[Cell]:
         file, cells = self.file, []
         axes = [_variants(axis, values).items() for axis, values in file.grid.items()]
         for seed, choices in itertools.product(file.seeds, itertools.product(*axes)):
             files = {"solver": file.solver, "params": file.params}
-            settings: dict[str, Any] = {}
-            for given in map(dict, [file.set, *(chosen for _, chosen in choices), self.overrides]):
-                # As text, `solver` names a file; otherwise it holds the solver's overrides.
-                files.update(
-                    {key: given.pop(key) for key in files if isinstance(given.get(key), str)}
-                )
-                settings = merge(settings, nested(given), partial=True)
+            common = _settings([self._implied(), file.set], files)
+            chosen = _settings([settings for _, settings in choices], files)
+            settings = laid_over(common, chosen, partial=True)
+            settings = laid_over(settings, _settings([self.overrides], files), partial=True)
             labels = tuple(label for label, _ in choices)
             cells.append(
                 Cell(labels, seed, files["solver"], files["params"], {**settings, "seed": seed})
             )
         return cells
 
-    def project(self, cell: Cell, data: Data, format1: bool = False) -> ProjectFiles:
+    def is_inapplicable(self, cell: Cell, data: Data) -> bool:
+        try:
+            return lacks_fixed_cohort(self.project(cell, data))
+        except InputError:  # The check of the cell reports it, with its place.
+            return False
+
+    def project(
+        self, cell: Cell, data: Data, format1: bool = False, recorded: Recorded | None = None
+    ) -> ProjectFiles:
         given = cell.solver, cell.params, cell.settings, data
         beside = self.path.parent if self.path else Path()
-        return read_project(*given, beside=beside, format1=format1)
+        return read_project(*given, beside=beside, format1=format1, recorded=recorded)
+
+
+def _settings(parts: Sequence[Mapping[str, Any]], files: dict[str, Any]) -> dict[str, Any]:
+    """The parts' settings, merged. The files that they name go into `files`."""
+    settings: dict[str, Any] = {}
+    for given in map(dict, parts):
+        # As text, `solver` names a file; otherwise it holds the solver's overrides.
+        files.update({key: given.pop(key) for key in files if isinstance(given.get(key), str)})
+        settings = merge(settings, nested(given), partial=True)
+    return settings
 
 
 def _label(value: Any) -> str:

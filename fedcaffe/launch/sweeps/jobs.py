@@ -20,6 +20,7 @@ from fedcaffe.runs.writer import open_run
 from fedcaffe.simulation.setup import prepare
 from layers import handed
 from layers.settings import InputError
+from layers.user_code import trust
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,15 @@ class Job:
     folders: tuple[Path, ...]
     until: int | None = None
     """The last of the rounds that several runs share. None finishes a single run."""
-    model: bytes = handed.packed([])
-    """A model that only the sweep's own process has."""
+    model: tuple[str, bytes] | None = None
+    """The name and the pickle of a model that only the sweep's own process has."""
     data: Path | None = None
     """What a user's function gave, so that it is not called again."""
     workers: int = 1
+    vouchers: frozenset[str] = frozenset()
+    """The code that the sweep has let run. A node knows nothing of its user."""
+    code_folders: tuple[Path, ...] = ()
+    """The study's, for modules that its code imports by a computed name."""
 
 
 Ended = Callable[[Job, Optional[str]], None]
@@ -60,11 +65,14 @@ class Runner:
         most_rounds: int = MAX_ROUNDS,
     ) -> bool:
         """Advance the job for about that long, or that far, and say whether it is done."""
-        handed.unpack(job.model)
+        trust.accept(job.vouchers)
+        if job.model:
+            handed.unpack(*job.model)
         data = data or job.data
         engine = Engine(engine_name, gpus, workers=1, sharers=self._gpu_sharers)
         with engine, ExitStack() as stack:
-            simulations = [prepare(stored_project(folder, data), engine) for folder in job.folders]
+            projects = [stored_project(folder, data, job.code_folders) for folder in job.folders]
+            simulations = [prepare(project, engine) for project in projects]
             opened = [open_run(*pair, resume=True) for pair in zip(simulations, job.folders)]
             writers = [stack.enter_context(each) for each in opened]
             leader = min(writers, key=lambda writer: writer.round)

@@ -11,6 +11,7 @@ from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 from fedcaffe.config.formats import INFO, is_format1
 from fedcaffe.config.overrides import as_flags, plain
 from fedcaffe.config.project import Data, data_settings
+from fedcaffe.config.recorded import recorded_in
 from fedcaffe.config.roles import Role, only
 from fedcaffe.engines.engine import Engine, choose_kind, parse_gpus
 from fedcaffe.errors import RunError
@@ -25,12 +26,14 @@ from fedcaffe.runs.alike import grouped
 from fedcaffe.runs.files import default_folder, is_vacant, locked, write_atomically
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.resolved import flat_settings
-from fedcaffe.runs.resuming import check_resume
+from fedcaffe.runs.resuming import check_resume, refuse_lost_protocol
 from fedcaffe.runs.writer import open_run
+from fedcaffe.simulation.fitting import NEEDS_FIXED_COHORT
 from fedcaffe.simulation.resources import needs, worker_count
 from fedcaffe.simulation.setup import Simulation, prepare
 from layers import datasets, handed
 from layers.settings import InputError
+from layers.user_code.trust import trusting, vouchers
 
 log = logging.getLogger("fedcaffe")
 
@@ -61,6 +64,7 @@ def sweep(
     resume: bool = False,
     ray: str | None = None,
     model: Any = None,
+    trust_code: bool = False,
 ) -> Sweep:
     """Run `fedcaffe sweep`. `grid` is a sweep file's, and needs no file."""
     # Matplotlib is slow to import, and workers never need it.
@@ -69,9 +73,11 @@ def sweep(
     given = {"solver": solver, "seeds": seeds, "grid": grid}
     read = read_sweep(file, **plain({**given, "settings": with_shortcuts(settings, model=model)}))
     folder = default_folder(read.name, resume) if out is None else Path(out)
-    cells, means = read.cells(), Means(engine, parse_gpus(gpu), workers, ray)
+    means = Means(engine, parse_gpus(gpu), workers, ray)
+    with trusting(trust_code):
+        cells = applicable_cells(read, data)
     running = finished(read, cells, folder.absolute(), data, resume, means)
-    with datasets.remembering(), running as failures:
+    with datasets.remembering(), trusting(trust_code), running as failures:
         log.info("Writing the report")
         command = _command(read, data, choose_kind(engine).name)
         report = write_results(read, cells, folder.absolute(), failures, command)
@@ -79,6 +85,19 @@ def sweep(
         log.info("Report: %s", report)
     require_no_failures(failures, len(cells))
     return Sweep(folder)
+
+
+def applicable_cells(grid: Grid, data: Data) -> list[Cell]:
+    """The grid's cells, but for those of a table whose defence cannot work under its protocol."""
+    cells = grid.cells()
+    if not grid.is_table:
+        return cells
+    one_each = {cell.labels: cell for cell in cells}
+    left_out = [labels for labels, cell in one_each.items() if grid.is_inapplicable(cell, data)]
+    for defence in dict.fromkeys(labels[0] for labels in left_out):
+        log.warning("%s is not applicable: %s", defence, NEEDS_FIXED_COHORT)
+    kept = [cell for cell in cells if cell.labels not in left_out]
+    return kept or cells  # With nothing left, the first cell is refused by name.
 
 
 def require_no_failures(failures: Collection[Path], count: int) -> None:
@@ -108,7 +127,7 @@ def finished(
         log.warning("This sweep began in format 1, so all its runs keep that format's rules")
     with Engine(engine, gpus, workers=1) as checker:
         simulations = {
-            folder / cell.folder: _checked(grid, cell, data, checker, format1)
+            folder / cell.folder: _checked(grid, cell, folder, data, checker, format1)
             for cell in with_progress(cells, "Checking")
         }
         found = (
@@ -132,9 +151,17 @@ def _refuse_changed_runs(simulations: dict[Path, Simulation]) -> None:
         check_resume(simulations[folder], folder)
 
 
-def _checked(grid: Grid, cell: Cell, data: Data, engine: Engine, format1: bool) -> Simulation:
+def _checked(
+    grid: Grid, cell: Cell, folder: Path, data: Data, engine: Engine, format1: bool
+) -> Simulation:
+    own = folder / cell.folder
+    # A new seed keeps the options of the seeds that it is averaged with.
+    others = (recorded_in(other, resumes=False) for other in sorted(own.parent.glob("seed-*")))
+    recorded = recorded_in(own) or next(filter(None, others), None)
     try:
-        return prepare(grid.project(cell, data, format1), engine)
+        project = grid.project(cell, data, format1, recorded)
+        refuse_lost_protocol(project, own)
+        return prepare(project, engine)
     except InputError as error:
         raise InputError(f"{grid.path or grid.name} ({cell}): {error}") from error
 
@@ -194,7 +221,7 @@ def _warmup_key(simulation: Simulation) -> str:
     """The same for runs whose clean opening rounds train alike."""
     kept = only(flat_settings(simulation.project), Role.SEED, Role.TRAINING)
     # Users' layers and partitions shape the warm-up too, and are found through these folders.
-    return json.dumps([kept, simulation.checksums(), simulation.project.folders], default=str)
+    return json.dumps([kept, simulation.checksums(), simulation.project.code.folders], default=str)
 
 
 def _run_all(
@@ -206,7 +233,7 @@ def _run_all(
         with open_run(simulation, folder, resume=True) as writer:
             experiment = simulation.experiment
             shared = min(experiment.warmup.rounds, experiment.rounds)
-            reached[folder] = max(writer.round, shared if experiment.weights else 0)
+            reached[folder] = max(writer.round, simulation.start.round)
             if reached[folder] < shared:
                 sharing.setdefault((_warmup_key(simulation), shared), []).append(folder)
     warmups: dict[Job, range] = {}
@@ -236,4 +263,6 @@ def _job(simulations: dict[Path, Simulation], folders: list[Path], until: int | 
     is_shared = len(set(simulation.checksums().values())) == 1
     is_made = is_shared and datasets.is_function(source.settings.dataset)
     data = source.dataset.folder if is_made else None
-    return Job(tuple(folders), until, handed.packed([model.name] if model else []), data)
+    packed = (model.name, handed.packed(model.name)) if model else None
+    code_folders = simulation.project.code.folders
+    return Job(tuple(folders), until, packed, data, vouchers=vouchers(), code_folders=code_folders)

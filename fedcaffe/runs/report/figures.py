@@ -107,14 +107,14 @@ def overlaid(name: str, front: Mapping[str, Line], behind: Sequence[Line], title
     return figure
 
 
-def trade_off(points: Mapping[str, tuple[float, float]], own: str | None) -> Figure:
+def trade_off(points: Mapping[str, tuple[float, float]], own: Sequence[str]) -> Figure:
     """Each point is a harm and an accuracy. Numbers stand for the names, which would overlap."""
     figure, axes = _axes((_SIZE[0], _SIZE[1] + 0.17 * len(points) / _legend_columns(points)))
     places = 100 * np.array(list(points.values()))
     unit = _LABEL_SHARE * np.array([100, max(np.ptp(places[:, 1]), 1)])
     labelled = zip(points, places, unit * apart(places / unit))
     for number, (name, place, label) in enumerate(labelled, 1):
-        colour = _COLOURS[name == own]
+        colour = _COLOURS[name in own]
         axes.plot(*zip(place, label), color=colour, lw=0.6, marker=".", ms=3, zorder=1)
         axes.scatter(*label, 100, colour, lw=0, zorder=2)
         axes.text(*label, number, color="white", size=6.5, ha="center", va="center_baseline")

@@ -60,7 +60,7 @@ def write_ranking(
 def as_markdown(standings: Standings) -> str:
     parts = ["# Defences against attacks", f"Run by {', '.join(_versions(standings))}."]
     for sheet in _sheets(standings):
-        parts += [f"## {sheet.title}", _markdown(sheet.rows), sheet.note]
+        parts += [f"## {sheet.title}", _markdown(sheet.rows), _escaped(sheet.note)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -74,13 +74,17 @@ def _sheets(standings: Standings) -> list[Sheet]:
     over = spread if len(seeds) > 1 else f"on seed {seeds[0]} alone"
     note = _CELLS_NOTE if "backdoor" in standings.attacks.values() else _ACCURACY_NOTE
     return [
-        Sheet("Ranking", standings.ranking(), 2, _RANKING_NOTE),
+        Sheet("Ranking", standings.ranking(), 2, " ".join([_RANKING_NOTE, *standings.gaps()])),
         Sheet("Every attack", standings.table(), 1, note.format(over)),
     ]
 
 
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\|*`<\[]|\b_|_\b)", r"\\\1", text)
+
+
 def _markdown(table: list[list[str]]) -> str:
-    escaped = [[re.sub(r"([\\|*`<\[]|\b_|_\b)", r"\\\1", cell) for cell in row] for row in table]
+    escaped = [list(map(_escaped, row)) for row in table]
     return tabulate(escaped, "firstrow", tablefmt="github", disable_numparse=True)
 
 
@@ -96,7 +100,7 @@ def _exhibits(standings: Standings) -> Iterator[Exhibit]:
         points = {each.defence: (each.harm, each.accuracy) for each in ranked}
         caption = "Unattacked accuracy against the worst harm. A line leads from a moved number."
         yield Exhibit("Overview", "trade-off", caption, figures.trade_off(points, standings.own))
-    own = [standings.own] if standings.own in standings.defences else []
+    own = [name for name in standings.own if name in standings.defences]
     leading = [*own, standings.defences[0], *(each.defence for each in ranked)]
     named = list(dict.fromkeys(leading))[:_NAMED_LINES]
     for number, (attack, kind) in enumerate(standings.attacks.items(), 1):

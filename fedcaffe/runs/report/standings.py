@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -29,8 +29,10 @@ class Standings:
     attacks: Mapping[str, Kind]
     cells: Mapping[tuple[str, str], Sequence[Result]]
     """A result for each seed, by defence and attack. Cells without any are left out."""
-    own: str | None
-    """The defence or the attack that is being ranked."""
+    own: Sequence[str]
+    """The defences or the attacks that are being ranked."""
+    inapplicable: Collection[tuple[str, str]] = ()
+    """The cells whose defence cannot work under their protocol."""
 
     def results(self) -> list[Result]:
         return [result for cell in self.cells.values() for result in cell]
@@ -38,15 +40,38 @@ class Standings:
     def summaries(self) -> dict[tuple[str, ...], list[dict[str, Any]]]:
         return {key: [dict(result) for result in results] for key, results in self.cells.items()}
 
+    def counted(self) -> dict[str, Kind]:
+        """The attacks that count for a rank: those that another defence has a result for."""
+        others = [defence for defence in self.defences if defence not in self.own]
+        run = {attack for defence, attack in self.cells if defence in others}
+        counted = {attack: kind for attack, kind in self.attacks.items() if attack in run}
+        is_enough = "none" in counted.values() and len(set(counted.values())) > 1
+        return counted if is_enough else dict(self.attacks)
+
     def ranked(self) -> list[Standing]:
         """By least harm, then by accuracy. A defence with an empty cell has no rank."""
-        whole = [d for d in self.defences if all((d, a) in self.cells for a in self.attacks)]
+        attacks = self.counted()
+        whole = [d for d in self.defences if all((d, a) in self.cells for a in attacks)]
         return sorted(map(self._standing, whole), key=lambda each: (each.harm, -each.accuracy))
 
+    def gaps(self) -> list[str]:
+        """Sentences on what the ranking leaves out."""
+        ranked = [each.defence for each in self.ranked()]
+        unfit = [d for d in self.defences if any((d, a) in self.inapplicable for a in self.attacks)]
+        gaps = {
+            "Not applicable, as they need the same participants in every round": unfit,
+            "No rank, for lack of results": [d for d in self.defences if d not in ranked + unfit],
+            "Not counted, for lack of results": [
+                a for a in self.attacks if a not in self.counted()
+            ],
+        }
+        return [f"{reason}: {', '.join(names)}." for reason, names in gaps.items() if names]
+
     def _standing(self, defence: str) -> Standing:
-        (clean, *_) = (attack for attack, kind in self.attacks.items() if kind == "none")
+        attacks = self.counted()
+        (clean, *_) = (attack for attack, kind in attacks.items() if kind == "none")
         accuracy, harms = self._mean(defence, clean, "accuracy"), {}
-        for attack, kind in self.attacks.items():
+        for attack, kind in attacks.items():
             if kind == "backdoor":
                 harms[attack] = self._mean(defence, attack, "attack_success")
             elif kind == "untargeted":
@@ -78,6 +103,8 @@ class Standings:
     def _cell(self, defence: str, attack: str) -> str:
         """Attack success with its spread, (accuracy), and the lifespan; or accuracy alone."""
         results = [dict(result) for result in self.cells.get((defence, attack), ())]
+        if (defence, attack) in self.inapplicable:
+            return "not applicable"
         if not results:
             return _UNKNOWN
         if self.attacks[attack] != "backdoor":
