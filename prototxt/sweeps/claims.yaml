@@ -19,7 +19,7 @@ grid:
       <<: *sevens
       defence: &multi_krum {name: multi_krum, assumed_attackers: 4}
     # An honest update's norm is about 0.3.
-    edge_case projected multi_krum:
+    edge_case closer multi_krum:
       <<: *sevens_against_krum
       attack.training: {name: projection, radius: 0.2}
 
@@ -70,8 +70,7 @@ grid:
       layers.data: {participants: 470, batch_size: 64}
       layers.poison.per_batch: 32
       attack: {attackers: [0, 1, 2, 3], shots: multi, rate_drops: false, whole_trigger: true}
-    everyone lockdown: {<<: *everyone, defence: {name: lockdown, horizon: 60}}
-    everyone lockdown faster: {<<: *everyone, defence: {name: lockdown, horizon: 60, drop: 0.01}}
+    everyone lockdown: {<<: *everyone, defence: lockdown}
 
     two classes: &two_classes
       params: clean

@@ -6,7 +6,7 @@ grid:
     single-shot mean: {}
     multi-shot mean: {params: multi_shot, rounds: 30}
     multi-shot rfa: {params: multi_shot, rounds: 30, defence.name: rfa}
-    multi-shot foolsgold: {params: multi_shot, rounds: 30, defence.name: foolsgold}
+    multi-shot foolsgold: {params: multi_shot, rounds: 30, defence: {name: foolsgold, source: gradients}}
   attack:
     distributed: {}
     centralized: {attack.attackers: 1}

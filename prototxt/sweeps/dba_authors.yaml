@@ -7,7 +7,7 @@ set:
 grid:
   scenario:
     single-shot mean: {}
-    multi-shot foolsgold: {params: multi_shot, rounds: 30, defence.name: foolsgold}
+    multi-shot foolsgold: {params: multi_shot, rounds: 30, defence: {name: foolsgold, source: gradients}}
   attack:
     distributed: {attack.attackers: [41, 73, 51, 74]}
     centralized: {attack.attackers: [95]}

@@ -19,7 +19,7 @@ grid:
     trimmed_mean: {defence: {name: trimmed_mean, assumed_attackers: 2}}
     krum: {defence: {name: krum, assumed_attackers: 2}}
     multi_krum: {defence: {name: multi_krum, assumed_attackers: 2}}
-    bulyan: {defence: bulyan}  # A cohort of 10 lets it assume only one attacker.
+    bulyan: {defence: {name: bulyan, assumed_attackers: 1}}  # The most in a cohort of 10.
     norm_clip: {defence: {name: norm_clip, bound: 1}}
     weak_dp: {defence: {name: weak_dp, bound: 1, sigma: 0.005}}
     centered_clip: {defence: centered_clip}

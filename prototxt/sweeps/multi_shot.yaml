@@ -3,7 +3,10 @@ solver: mnist
 params: multi_shot
 seeds: [1, 2, 3]
 grid:
-  defence.name: [mean, rfa, foolsgold]
+  defence:
+    mean: {}
+    rfa: {defence: rfa}
+    foolsgold: {defence: {name: foolsgold, source: gradients}}
   attack:
     distributed: {}
     centralized: {attack.attackers: 1}

@@ -4,7 +4,8 @@ params: standard
 seeds: [1, 2, 3]
 set: {report: false}
 grid:
-  # Options are the defaults, but for those that count attackers, or depend on the net or its updates.
+  # Options that count attackers, or that follow the updates, are fixed here, so that they are the
+  # same against every attack.
   # An honest update's median norm is 0.5.
   defence:
     mean: {}
@@ -40,5 +41,5 @@ grid:
     model_replacement: {attack.method: model_replacement}
     neurotoxin: {attack.method: neurotoxin}
     a3fl: {attack.method: {name: a3fl, passes: 5, step: 0.02, unlearning_epochs: 1}}
-    iba: {attack: {method: {name: iba, epsilon: 0.12, threshold: 0, epochs: 1}, epochs: 2}}
+    iba: {attack: {method: {name: iba, threshold: 0, epochs: 1}, epochs: 2}}
     ipm: {attack: {method: ipm, sending: {name: ipm, epsilon: 5}}}

@@ -15,8 +15,8 @@ grid:
     sign_flip: {attack: {method: sign_flip, sending: {name: sign_flip, factor: 4}}}
     gaussian: {attack.method: gaussian}
     alie: {attack.method: alie}
-    # The size and sign in the authors' code.
-    alie_authors: {attack: {method: alie, sending: {name: alie, z: -1.5}}}
+    # The size in the authors' code.
+    alie_authors: {attack: {method: alie, sending: {name: alie, z: 1.5}}}
     ipm: {attack.method: ipm}
     min_max: {attack.method: min_max}
     min_sum: {attack.method: min_sum}

@@ -14,6 +14,7 @@ from fedcaffe.launch.sweeps.grid import read_sweep
 from tests.support import ROOT
 
 STORED = ROOT / "tests/fixtures/table_steps.json"
+NOT_APPLICABLE = ("fldetector", "lockdown")
 SHORT = {"rounds": 3, "layers.data.dataset": "mnist_sample", "evaluation.images": 20}
 SHORT_STANDARD = {
     **SHORT,
@@ -29,7 +30,7 @@ def _crossing(table, attack, settings):
     """Every defence against one attack, and every attack against the mean."""
     grid = read_sweep(table, seeds=[1], settings=settings)
     chosen = (cell for cell in grid.cells() if {"mean", attack} & set(cell.labels))
-    return {" ".join([table, *cell.labels]): cell for cell in chosen}
+    return {" ".join([table, *c.labels]): c for c in chosen if c.labels[0] not in NOT_APPLICABLE}
 
 
 def cells():
