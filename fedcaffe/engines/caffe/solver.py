@@ -16,6 +16,7 @@ from fedcaffe.nets.schema import Message, pb
 from fedcaffe.nets.weights import Layout
 from fedcaffe.nets.workload import Side, Workload
 from layers.user_code.layer_state import LayerState
+from layers.user_code.reads import listening
 
 _EXTRA_LOSS = "the loss of a Training"
 _DRIVERS_FIELDS = (
@@ -108,7 +109,7 @@ class Solver:
         self.solver = caffe.get_solver(str(path))
         self.net = self.solver.net
         self._layer_states = layer_states(self.net, workload.train)
-        fresh = pb.SolverState.FromString(self._snapshot().read_bytes())
+        fresh = _read_state(self._snapshot())
         fresh.ClearField("learned_net")
         self._fresh_state = prefix.with_suffix(".fresh")
         self._fresh_state.write_bytes(fresh.SerializeToString())
@@ -147,7 +148,7 @@ class Solver:
     def _set_stage(self, stage: int, momentum_factor: float) -> None:
         """Pycaffe can set neither a rate nor the momentum, but a restored state can."""
         path = self._snapshot()
-        state = pb.SolverState.FromString(path.read_bytes())
+        state = _read_state(path)
         state.current_step = stage
         for blob in state.history:
             values = blob_values(blob) * np.float32(momentum_factor)
@@ -237,3 +238,8 @@ class Solver:
         labels = blobs[blob_name(side.labels)].data.ravel()
         logits = blobs[blob_name(side.logits)].data.reshape(len(labels), -1)
         return loss, (predictions(logits) == labels).sum(), len(labels)
+
+
+def _read_state(path: Path) -> Any:
+    with listening(None):  # A plug-in may have asked for this training, and the file is not its.
+        return pb.SolverState.FromString(path.read_bytes())
