@@ -18,7 +18,7 @@ from fedcaffe.config.project import EXPERIMENT, Data, ProjectFiles, read_project
 from fedcaffe.engines.engine import Engine, parse_gpus
 from fedcaffe.launch.driver import with_shortcuts
 from fedcaffe.methods.state import MethodState
-from fedcaffe.nets.schema import copy_of
+from fedcaffe.nets.schema import TEST, copy_of
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.workload import Workload
 from fedcaffe.runs import checkpoint, records
@@ -29,6 +29,7 @@ from fedcaffe.runs.resuming import require_same_module
 from fedcaffe.simulation import evaluation
 from fedcaffe.simulation.setup import Simulation, prepare
 from fedcaffe.simulation.state import ADVERSARY
+from layers import datasets
 from layers.datasets.arrays import Names
 from layers.user_code.trust import trusting
 
@@ -116,7 +117,17 @@ def evaluate(
 def _compare_data(run: Run, simulation: Simulation, is_meant_to_be_its_own: bool) -> None:
     trained = Names(**run.info.get("names", {}))
     simulation.test_source.dataset.arrays.names.require_like(trained, "the data to score on")
-    if is_meant_to_be_its_own and simulation.checksums() != run.info["data"]:
+    if simulation.checksums() == run.info["data"]:
+        return
+    layers = simulation.project.net_in(TEST).message.layer
+    for data in (feed.read_param_str(each, "") for each in layers if feed.is_ours(each, feed.DATA)):
+        name, root = data.get("dataset", ""), data.get("root")
+        require(
+            data.get("table") or not datasets.is_prepared_by_itself(name, root),
+            f"{root}: a raw loan.csv numbers its text and scales its columns by its own rows, and "
+            "is not the file that the run had; give that file, or files prepared for each state",
+        )
+    if is_meant_to_be_its_own:
         log.warning("The data differs from what %s ran on, so these are not its scores", run.path)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from layers.cache_folder import cache_folder
-from layers.datasets import caffe_sources, folders, format1_folders, functions, npz, tables
+from layers.datasets import caffe_sources, folders, format1_folders, functions, loan, npz, tables
 from layers.datasets.arrays import Dataset, Found
 from layers.datasets.cache import decode_once, is_decoded, open_decoded
 from layers.datasets.download import fetch, repair
@@ -59,6 +59,13 @@ def load(
     if not format1:
         refuse_another_set(name, dataset, found.place)
     return dataset
+
+
+def is_prepared_by_itself(name: str, root: str | None) -> bool:
+    """Whether its values depend on all of the file's rows, so that no other file's compare."""
+    if name != "loan" or root is None or is_decoded(Path(root).expanduser()):
+        return False
+    return loan.is_raw(_find(name, Path(root).expanduser(), False))
 
 
 def _in_cache(name: str) -> Path:

@@ -7,10 +7,12 @@ from typing import Sequence
 
 from layers.datasets.arrays import Arrays, Found, Size
 
+_BY_STATE = "loan_[A-Z][A-Z].csv"
+
 
 def find(place: Path) -> Found | None:
     whole = place if place.is_file() else place / "loan.csv"
-    by_state = sorted(place.glob("loan_[A-Z][A-Z].csv"))
+    by_state = sorted(place.glob(_BY_STATE))
     files: Sequence[Path] = by_state or [whole]
     if not files[0].is_file():
         return None
@@ -21,3 +23,7 @@ def find(place: Path) -> Found | None:
         return loan_columns.of_states(by_state) if by_state else loan_columns.of_whole(whole)
 
     return Found(place, files, decode, "loan")
+
+
+def is_raw(found: Found) -> bool:
+    return not found.files[0].match(_BY_STATE)

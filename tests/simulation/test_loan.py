@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from safetensors.numpy import save_file
 from sklearn.model_selection import train_test_split
 
@@ -68,6 +69,16 @@ class Loan(Case):
         np.testing.assert_array_equal(arrays.train_labels[own], expected.pop("loan_status"))
         np.testing.assert_array_equal(arrays.train_images[own], expected.astype(np.float32))
 
+    def test_a_model_is_not_scored_on_a_raw_file_that_numbers_its_text_in_another_way(self):
+        loans().to_csv("loan.csv", index=False)
+        loans()[::-1].to_csv("other.csv", index=False)
+        run = self.train(
+            {"attack.attackers": 0, "rounds": 1, "report": False}, "loan", data="loan.csv"
+        )
+        self.succeed("evaluate", run.path, "--workers", 1)
+        self.assert_refused(["evaluate", run.path, "--data", "other.csv"], "by its own rows")
+
+    @pytest.mark.slow
     def test_the_preset_learns_and_its_three_states_plant_the_backdoor(self):
         settings = {"solver.base_lr": 0.02, "local_epochs": 10, "rounds": 16}
         settings["attack"] = {"rate": 0.002, "epochs": 100, "sending": {"factor": 100}}
@@ -101,6 +112,7 @@ class Loan(Case):
             (task,) = attackers.tasks(attackers.stages[0], [simulation.roster.honest_task(11, 2)])
             self.assertEqual(task.rate_factor, factor)
 
+    @pytest.mark.slow
     def test_the_dba_codes_settings_checkpoint_and_result_files(self):
         random, state = np.random.RandomState(0), {}
         for number, shape in enumerate([(46, 11), (23, 46), (9, 23)], 1):
