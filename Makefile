@@ -1,4 +1,4 @@
-# make env | run | test | lint | bench | test-gpu
+# make env | run | test | test-slow | test-oldest | lint | bench | test-gpu
 # CAFFE_PYTHON=... names a Python with your own Caffe, in place of the one installed in .caffe/.
 PYTHON ?= python3
 TORCH_PYTHON ?= $(CURDIR)/.venv/bin/python
@@ -10,7 +10,7 @@ PYTEST = -m pytest -n 2 --dist worksteal
 HAS_CAFFE = test -x "$$(command -v "$(CAFFE_PYTHON)")"
 NO_CAFFE = echo "Real Caffe cannot be had here, so this runs on the torch engine and its pycaffe stand-in."
 
-.PHONY: env caffe torch run test lint bench test-gpu
+.PHONY: env caffe torch run test test-slow test-oldest lint bench test-gpu
 
 env: torch caffe
 
@@ -46,9 +46,19 @@ run: caffe
 	@if $(HAS_CAFFE); then "$(CAFFE_PYTHON)" tools/fed_train.py --solver demo; \
 	else $(NO_CAFFE); $(MAKE) --silent torch && "$(TORCH_PYTHON)" tools/fed_train.py --solver demo; fi
 
-test: env
-	@if $(HAS_CAFFE); then echo "On real Caffe:"; "$(CAFFE_PYTHON)" $(PYTEST); else $(NO_CAFFE); fi
-	@echo "On PyTorch:"; if $(HAS_CAFFE); then set -- -m "not once"; fi; "$(TORCH_PYTHON)" $(PYTEST) "$$@"
+test: CHOSEN = not slow
+test-slow: CHOSEN = slow
+test test-slow: env
+	@if $(HAS_CAFFE); then echo "On real Caffe:"; "$(CAFFE_PYTHON)" $(PYTEST) -m "$(CHOSEN)"; else $(NO_CAFFE); fi
+	@echo "On PyTorch:"; if $(HAS_CAFFE); then once="and not once"; fi; "$(TORCH_PYTHON)" $(PYTEST) -m "$(CHOSEN) $$once"
+
+# The quick tests, on the oldest release of each library that setup.py allows.
+test-oldest:
+	$(PYTHON) -m venv --clear .oldest
+	.oldest/bin/python $(PIP) uv
+	.oldest/bin/uv pip install --quiet --python .oldest --resolution lowest-direct --only-binary :all: -r setup.py
+	.oldest/bin/python $(PIP) -e ".[test]"
+	.oldest/bin/python $(PYTEST) -m "not slow"
 
 lint: torch
 	.venv/bin/ruff check .

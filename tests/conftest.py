@@ -11,8 +11,10 @@ from hypothesis import HealthCheck, settings
 
 from fedcaffe.engines.availability import has, real_caffe
 
-os.environ["FEDCAFFE_CACHE"] = tempfile.mkdtemp(prefix="fedcaffe-tests-")
-atexit.register(shutil.rmtree, os.environ["FEDCAFFE_CACHE"], ignore_errors=True)
+if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers inherit it, and compile each kernel once.
+    os.environ["FEDCAFFE_CACHE"] = tempfile.mkdtemp(prefix="fedcaffe-tests-")
+    os.mkdir(os.path.join(os.environ["FEDCAFFE_CACHE"], "kernels"))
+    atexit.register(shutil.rmtree, os.environ["FEDCAFFE_CACHE"], ignore_errors=True)
 
 settings.register_profile(
     "seeded",

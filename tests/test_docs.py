@@ -42,6 +42,8 @@ def commands(text):
 
 class Manual(Case):
     def follow(self, name):
+        Path("cache").mkdir()
+        Path("cache/kernels").symlink_to(Path(os.environ["FEDCAFFE_CACHE"], "kernels"))
         self.enter(mock.patch.dict(os.environ, FEDCAFFE_CACHE=str(self.folder / "cache")))
         for data in ("mnist", "fashion_mnist"):
             write_idx(f"cache/{data}", tiny_arrays(700, 20, side=28, classes=10))
@@ -88,26 +90,31 @@ class Manual(Case):
         self.assertIn("Attackers: Leeds", out)
 
     @pytest.mark.once
+    @pytest.mark.slow
     def test_from_python(self):
         self.follow("docs/python.md")
         self.assertEqual(list(fedcaffe.Run("runs/watched").metrics[0])[-1], "weight_norm")
 
+    @pytest.mark.slow
     def test_a_new_layer(self):
         self.follow("docs/layers.md")
         self.assertIn('layer: "Centre"', Path("runs/mine/deploy.prototxt").read_text())
         self.assertTrue(Path("runs/mine/centre.py").is_file())
 
+    @pytest.mark.slow
     def test_a_new_defence(self):
         self.follow("docs/writing-methods.md")
         run = fedcaffe.Run("runs/shortest")
         self.assertEqual({row["attackers_stopped"] for row in run.table("defence")}, {None, 1})
 
     @pytest.mark.once
+    @pytest.mark.slow
     def test_experiments(self):
         self.follow("docs/experiments.md")
         self.assertEqual(len(fedcaffe.Run("runs/first").metrics), 4)
 
     @pytest.mark.once
+    @pytest.mark.slow
     def test_sweeps(self):
         self.follow("docs/scaling-out.md")
         self.assertEqual(len(Path("runs/alphas/summary.csv").read_text().splitlines()), 1 + 8)
@@ -131,6 +138,7 @@ class Manual(Case):
 
 
 class Packaging(Case):
+    @pytest.mark.slow
     def test_an_installed_copy_has_all_that_it_needs(self):
         source = self.folder / "source"
         for name in ("fedcaffe", "layers", "prototxt", "tools"):

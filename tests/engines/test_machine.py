@@ -41,6 +41,7 @@ class Memory(Case):
         engine.__exit__()
         return peak, resources.round_bytes(simulation.workload, simulation.experiment)
 
+    @pytest.mark.slow
     def test_the_estimate_covers_a_round_and_is_not_far_above_it(self):
         self.project(body=WIDE, train=1100)
         write_plugins(".")
@@ -94,6 +95,7 @@ class Limits(Case):
 
 
 class Workers(Case):
+    @pytest.mark.slow
     def test_a_launcher_may_stand_between_the_driver_and_a_worker(self):
         launcher = self.write("launch", f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')
         launcher.chmod(0o755)
@@ -103,6 +105,7 @@ class Workers(Case):
             self.assert_same_run(self.train(workers=2), expected)
 
     @unittest.skipUnless(ENGINE == "caffe", "the torch engine touches no GPU that it does not use")
+    @pytest.mark.slow
     def test_a_cuda_build_of_caffe_sees_no_gpu_when_it_is_to_use_none(self):
         self.project()
         self.assertFalse(availability.caffe_has_cuda())

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 from fedcaffe import RunError
@@ -144,6 +145,7 @@ class LocalTraining(Case):
 
 
 class Reproducibility(Case):
+    @pytest.mark.slow
     def test_one_seed_gives_one_run_on_any_number_of_workers(self):
         dropout = 'layer { name: "drop" type: "Dropout" bottom: "noisy" top: "mine" dropout_param { dropout_ratio: 0.2 } }\n'
         self.project(body=before_the_classifier(user_layer("Jitter", "pool", "noisy") + dropout))
@@ -153,6 +155,7 @@ class Reproducibility(Case):
 
 
 class UsersLayers(Case):
+    @pytest.mark.slow
     def test_a_layer_that_raises_is_named_with_its_exception(self):
         self.project(body=before_the_classifier(user_layer("FailsInForward", "pool", "mine")))
         for workers in (1, 2):
@@ -162,6 +165,7 @@ class UsersLayers(Case):
                 self.train(workers=workers)
             self.assertIsInstance(caught.exception.__cause__, ZeroDivisionError)
 
+    @pytest.mark.slow
     def test_a_layer_that_feeds_no_loss_sees_every_batch_with_its_labels(self):
         python = 'python_param { module: "tests.layers.user_layers" layer: "Confusions" }'
         for top in ("", 'top: "count"'):
@@ -183,6 +187,7 @@ class UsersLayers(Case):
             self.project()
             self.assert_close(logits, self.simulation()[1].logits(weights, [request])[0])
 
+    @pytest.mark.slow
     def test_an_exception_from_setup_is_bad_input(self):
         self.project(body=before_the_classifier(user_layer("FailsInSetup", "pool", "mine")))
         check = ["check", "--solver", "solver.prototxt"]

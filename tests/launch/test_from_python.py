@@ -67,6 +67,7 @@ class OnRound(Case):
         longer = self.train(rarely, out="run", resume=True)
         np.testing.assert_array_equal(final_weights(longer), final_weights(self.train()))
 
+    @pytest.mark.slow
     def test_wrong_answers_are_named(self):
         for answer, fragment in [
             (True, r"round.stop\(\) ends a run"),
@@ -133,6 +134,7 @@ class Evaluate(Case):
 
 class Tables(Case):
     @pytest.mark.once
+    @pytest.mark.slow
     def test_a_sweep_without_a_file(self):
         self.project()
         grid = {"defence": ["mean", "median"]}

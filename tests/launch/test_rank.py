@@ -108,6 +108,7 @@ class Commands(Case):
         )
 
     @pytest.mark.once
+    @pytest.mark.slow
     def test_a_table_is_filled_once_and_a_new_method_runs_only_its_own_cells(self):
         self.succeed(*RANK, "--out", "filled")
         stored, content = read_results(Path("table.csv")), Path("table.csv").read_bytes()

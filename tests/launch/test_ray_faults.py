@@ -4,12 +4,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
+
 from fedcaffe.launch.sweeps import cluster
 from tests.support import Case
 
 SWEEP = ["sweep", "s.yaml", "--out", "out", "--ray"]
 
 
+@pytest.mark.once
 class MockedRay(Case):
     def setUp(self):
         super().setUp()
@@ -74,6 +77,7 @@ class MockedRay(Case):
         self.assertEqual(status, 1)
         self.assertIn("no node has", errors)
 
+    @pytest.mark.slow
     def test_tasks_ask_for_memory_and_large_results_come_a_few_rounds_at_a_time(self):
         with mock.patch.object(cluster, "SLICE_BYTES", 1):
             self.succeed(*SWEEP, "head")

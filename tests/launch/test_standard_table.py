@@ -19,6 +19,7 @@ on_torch = pytest.mark.skipif(ENGINE != "torch", reason="the torch engine made t
 
 
 class StoredRows(Case):
+    @pytest.mark.once
     def test_every_row_is_of_todays_protocol_and_the_manual_shows_them(self):
         for name in ("standard", "cifar", "untargeted"):
             table = Table(read_sweep(name), None, "auto")
@@ -34,6 +35,7 @@ class StoredRows(Case):
 
     @on_torch
     @unittest.skipUnless(FASHION.is_dir(), "needs the package dataset-fashion-mnist")
+    @pytest.mark.slow
     def test_the_first_rounds_repeat_on_the_real_data(self):
         table = Table(read_sweep(STANDARD), FASHION, "torch")
         cell = table.cells[0]
@@ -47,6 +49,7 @@ class StoredRows(Case):
 
 @on_torch
 @pytest.mark.parametrize("name", table_steps.cells())
+@pytest.mark.slow
 def test_an_entry_still_takes_the_same_steps(name, tmp_path):
     """If a change is meant, its rows must run again: docs/ranking.md says how."""
     found = table_steps.sketch(table_steps.cells()[name], tmp_path)

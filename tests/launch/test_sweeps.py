@@ -20,6 +20,7 @@ from fedcaffe.engines.processes import Child
 from fedcaffe.launch.sweeps import progress
 from fedcaffe.launch.sweeps.grid import read_sweep
 from fedcaffe.launch.sweeps.jobs import Job
+from fedcaffe.launch.sweeps.sweep import applicable_cells
 from fedcaffe.runs.files import read_table
 from fedcaffe.simulation.setup import prepare
 from tests.runs.test_run_folder import contents
@@ -58,6 +59,7 @@ class Sweeps(Case):
         super().setUp()
         self.project()
 
+    @pytest.mark.slow
     def test_shared_warmups_train_once_and_equal_runs_alone(self):
         triggers = {
             "=1+1 <b>$x_": {},
@@ -91,6 +93,7 @@ class Sweeps(Case):
         self.assertNotIn("<b>", page)
         self.assertTrue(Path("out/figures/heat-map.pdf").is_file())
 
+    @pytest.mark.slow
     def test_a_warmup_is_scored_once_for_attacks_that_bring_no_test_of_their_own(self):
         self.write("own.py", OWN_SCORING)
         methods = ["dba", "neurotoxin"]
@@ -106,6 +109,7 @@ class Sweeps(Case):
         # One scoring gives the very same time.
         self.assertEqual(runs[0].metrics[:2], runs[1].metrics[:2])
 
+    @pytest.mark.slow
     def test_the_last_warmup_gets_the_idle_cores_and_gives_the_same_bits(self):
         flags = {"solver": ".", "seeds": [1, 2, 3], "workers": 2, "gpu": "none"}
         settings = {"warmup.rounds": 2}
@@ -118,6 +122,7 @@ class Sweeps(Case):
         self.assert_same_run(runs[-1], self.train({**settings, "defence": "median"}, seed=3))
 
     @pytest.mark.once
+    @pytest.mark.slow
     def test_it_survives_a_runs_death_and_resumes(self):
         self.write("fragile.py", FRAGILE)
         self.write("s.yaml", "solver: .\ngrid: {defence.name: ['fragile:Fragile', median]}")
@@ -132,6 +137,7 @@ class Sweeps(Case):
         self.assertIn("Starting 1 run\n", self.succeed(*sweep, "--resume"))
         self.assertEqual(len(read_table(Path("out/summary.csv"))), 2)
 
+    @pytest.mark.slow
     def test_progress_comes_first_and_like_messages_once(self):
         self.write("failing.py", FRAGILE.replace('os.path.exists("broken")', "1 / 0"))
         settings = {"solver.gamma": 0.5, "defence.name": "failing:Fragile", "warmup.rounds": 0}
@@ -155,6 +161,7 @@ class Sweeps(Case):
                 clock.monotonic.return_value = seconds
                 self.assertEqual(bar.line(), "[######..............]  12/40 rounds  0:02:20 left")
 
+    @pytest.mark.slow
     def test_the_bar_counts_a_shared_warmup_once_and_only_what_a_resume_adds(self):
         sweep = {"solver": ".", "set": {"warmup.rounds": 2}, "grid": {"defence": ["mean", "rfa"]}}
         self.write("s.yaml", json.dumps(sweep))
@@ -164,6 +171,7 @@ class Sweeps(Case):
                 out = self.succeed(*command, f"rounds={rounds}")
                 self.assertEqual(set(re.findall(r"]  \d+/(\d+) rounds", out)), {str(total)})
 
+    @pytest.mark.slow
     def test_a_refused_resume_changes_no_run(self):
         self.write("s.yaml", "solver: .\nseeds: [1, 2]\nset: {rounds: 1}")
         self.succeed("sweep", "s.yaml", "--out", "out", "--workers", 1)
@@ -191,12 +199,13 @@ class Sweeps(Case):
         self.assertFalse(Path("runs").exists())
 
     @pytest.mark.once
+    @pytest.mark.slow
     def test_every_cell_of_every_shipped_sweep_passes_the_checks(self):
         np.savez("colour.npz", **tiny_arrays(train=2000, side=32, classes=10, channels=3))
         for name in presets.sweep_names():
             dataset, data = ("auto", "colour.npz") if name == "cifar" else ("mnist_sample", None)
             grid = read_sweep(name, seeds=[1], settings={"layers.data.dataset": dataset})
-            for cell in grid.cells():
+            for cell in applicable_cells(grid, data):
                 self.assertTrue(prepare(grid.project(cell, data), Engine()).roster.sizes.any())
 
 
@@ -212,6 +221,7 @@ def can_isolate():
 
 @unittest.skipUnless(find_spec("ray") and can_isolate(), "needs Ray, and namespaces to keep it in")
 class OnRay(Case):
+    @pytest.mark.slow
     def test_two_nodes_without_a_shared_disk_lose_one_and_match_a_local_run(self):
         write_project(Path("work"))
         write_plugins("work")

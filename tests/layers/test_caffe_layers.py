@@ -1,6 +1,7 @@
 import os
 
 import numpy as np
+import pytest
 
 import layers
 from layers import InputError
@@ -144,6 +145,7 @@ class Upsampling(NetCase):
         with self.assertRaisesRegex(InputError, r"not \(2, 4, 2, 3\)"):
             layers.kernel_initializer(kernels)((2, 4, 2, 3))
 
+    @pytest.mark.slow
     def test_the_fcn_example_learns(self):
         result = python("examples/fcn/train.py", cwd=ROOT)
         self.assertGreater(float(result.stdout.split()[-1]), 0.9, result.stderr)

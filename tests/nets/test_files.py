@@ -2,6 +2,7 @@ import math
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -29,6 +30,7 @@ class ResNets(NetCase):
                 committed = (presets.FOLDER / style / f"{name}.prototxt").read_text()
                 self.assertEqual(committed, self.succeed("resnet", "--style", style, *flags))
 
+    @pytest.mark.slow
     def test_each_depth_has_the_published_number_of_parameters(self):
         with_1000_classes = [11_689_512, 21_797_672, 25_557_032, 44_549_160, 60_192_808]
         for depth, published in zip(STAGES, with_1000_classes):

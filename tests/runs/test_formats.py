@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from fedcaffe import Run
 from fedcaffe.config.project import read_project
@@ -50,7 +51,7 @@ class Format1(Case):
             shutil.copytree(FIXTURES / "format1_rules/run", folder)
             for rounds in (3, 5):
                 resume = ["--resume", "--out", folder, "--rounds", rounds, "--workers", 1]
-                self.succeed("train", *flags, *resume)
+                self.succeed("train", *flags, *resume, "--trust-code")
             self.assert_as_the_release_went_on(folder)
             self.assertIs(Run(folder).settings["attack.momentum_drops"], False)
         again = self.train(solver="by its folder/solver.prototxt", data="images")
@@ -59,15 +60,18 @@ class Format1(Case):
 
     def test_a_new_rule_is_a_changed_setting(self):
         shutil.copytree(FIXTURES / "format1", "run")
-        resume = ["train", "--resume", "--out", "run", "--set", "attack.momentum_drops=true"]
+        resume = "train --resume --out run --workers 1 --set attack.momentum_drops=true".split()
         self.assert_refused(resume, "attack.momentum_drops was False and is now True")
 
+    @pytest.mark.slow
     def test_a_sweep_goes_on_with_its_old_runs(self):
         old_rules.write()
         self.write("s.yaml", "solver: .\nset: {rounds: 5}")
         shutil.copytree(FIXTURES / "format1_rules/run", "out/runs/seed-1")
         self.write("out/sweep.json", "{}")
-        self.succeed("sweep", "s.yaml", "--out", "out", "--resume", "--seeds", 1, 2, "--workers", 1)
+        self.succeed(
+            *"sweep s.yaml --out out --resume --seeds 1 2 --workers 1 --trust-code".split()
+        )
         self.assert_as_the_release_went_on("out/runs/seed-1")
         self.assertEqual(
             {**Run("out/runs/seed-2").settings, "seed": 1}, Run("out/runs/seed-1").settings

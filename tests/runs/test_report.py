@@ -61,6 +61,7 @@ class Summaries(Case):
 
 
 class Groups(Case):
+    @pytest.mark.slow
     def test_a_copy_counts_once_and_an_unfinished_run_stands_apart(self):
         self.project()
         self.train(seed=1, out="one")
@@ -105,6 +106,7 @@ class Pages(Case):
             figures.render(figure, "svg")
         self.assertGreater(figure.axes[0].get_position().height * figure.get_figheight(), 1.5)
 
+    @pytest.mark.slow
     def test_a_runs_page_stands_alone_and_grad_cam_finds_the_trigger(self):
         self.project()
         attack = {"attackers": 4, "whole_trigger": True, "rate_drops": False}
@@ -127,6 +129,7 @@ class Pages(Case):
             self.assertTrue(row <= 3 and column <= 5, heat)
 
     @pytest.mark.once
+    @pytest.mark.slow
     def test_any_runs_compare_and_the_clean_one_gives_the_accuracy_lost(self):
         self.project()
         for seed in (1, 2):

@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from fedcaffe import InputError, Run
 from fedcaffe.runs.files import locked, read_table
@@ -66,6 +67,7 @@ class RunFolders(Case):
         self.succeed(*TRAIN, "--resume")
         self.assert_same_run("run", self.train())
 
+    @pytest.mark.slow
     def test_fifty_kills_change_nothing_and_leave_no_process(self):
         self.project(
             body=NORMED_BODY,

@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 import lmdb
 import numpy as np
+import pytest
 from PIL import Image
 
 import fedcaffe
@@ -110,6 +111,7 @@ class OwnLayers(Case):
         network = EngineNetwork(simulation, engine, 1)
         return network.forward(simulation.initial_weights(), images, ["data"])["data"], labels
 
+    @pytest.mark.slow
     def test_each_kind_learns_the_task_and_the_backdoor(self):
         for kind, sections in [
             ("Data", LMDB + SCALED % MEAN_FILE),
@@ -210,6 +212,7 @@ class OwnLayers(Case):
         self.use("Data", ODD)
         self.assert_refused(["check", "--solver", self.SOLVER], "over 8 bits", "force_gray")
 
+    @pytest.mark.slow
     def test_from_another_folder_then_a_resume_and_a_repeat(self):
         self.use("Data", LMDB + SCALED % f"{MEAN_FILE} crop_size: 9 mirror: true")
         whole = self.train(solver=self.SOLVER, out=self.folder / "whole")

@@ -74,6 +74,7 @@ EDITS = [
 
 
 class BadInput(Case):
+    @pytest.mark.slow
     def test_each_edit_is_named(self):
         for file, old, new, *fragments in EDITS:
             with self.subTest(new):
@@ -181,6 +182,7 @@ class OrdinaryFiles(Case):
         self.assert_refused(["init", "demo"], "is not overwritten")
 
     @pytest.mark.once
+    @pytest.mark.slow
     def test_a_net_without_a_poison_layer_trains_cleanly(self):
         self.project(experiment="rounds: 3\ncohort: 4")
         feed = FEED[: FEED.index('layer {\n  name: "poison"')].replace('"raw"', '"data"')
@@ -239,6 +241,7 @@ for arguments in json.loads(sys.argv[1]):
 
 
 class Limits(Case):
+    @pytest.mark.slow
     def test_refusals_fit_in_half_a_gigabyte_and_ten_seconds(self):
         self.project()
         bomb = "a0: &a0 [1, 1, 1, 1, 1, 1, 1, 1, 1, 1]\n"

@@ -49,12 +49,14 @@ def points(split, shape=(6,)):
 
 
 class Functions(Case):
+    @pytest.mark.slow
     def test_arrays_floats_and_items_give_the_files_run(self):
         self.project()
         expected = self.train()
         for function in (pixels, floats, items, lambda split: iter(items(split))):
             self.assert_same_run(self.train(data=function, workers=2), expected)
 
+    @pytest.mark.slow
     def test_a_named_function_is_called_once_a_split_and_travels_with_the_run(self):
         self.project()
         self.write("mine.py", MINE)
@@ -67,6 +69,7 @@ class Functions(Case):
         self.assert_same_run("run", self.train(rounds=5))
 
     @pytest.mark.once
+    @pytest.mark.slow
     def test_a_sweep_calls_it_once_a_split(self):
         self.project()
         calls = []
@@ -123,6 +126,7 @@ class Functions(Case):
         errors = self.command("check", "--solver", ".", "--data", "raw.npz")[2]
         self.assertIn("1 for white, and the inputs go from 0 to", errors)
 
+    @pytest.mark.slow
     def test_workers_map_one_copy(self):
         self.project()
         settings = {"layers.data": {"dataset": floats, "root": None}}
@@ -144,6 +148,7 @@ class OtherShapes(Case):
         self.project(body=DENSE)
         self.settings = {"layers.poison.trigger": FEATURES, "rounds": 8, "report": True}
 
+    @pytest.mark.slow
     def test_vectors_sequences_and_volumes_learn_the_task_and_the_backdoor(self):
         for shape in ((6,), (2, 3), (1, 2, 3), (1, 2, 1, 3)):
             with self.subTest(shape):
@@ -152,6 +157,7 @@ class OtherShapes(Case):
                 self.assertGreater(run.metrics[-1]["attack_success"], 0.8)
                 self.assertTrue(run.finished)
 
+    @pytest.mark.slow
     def test_a_table_with_owners_and_columns_by_name(self):
         inputs, labels, owners = points("train")
         rows = [",".join(map(str, [*x, y, owner])) for x, y, owner in zip(inputs, labels, owners)]

@@ -4,6 +4,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from fedcaffe import InputError, RunError
 from fedcaffe.runs.files import read_table
@@ -82,6 +83,7 @@ class PluginCase(Case):
 
 
 class Slips(PluginCase):
+    @pytest.mark.slow
     def test_each_is_named_with_its_class_and_its_rule(self):
         for method, body, rule in SLIPS:
             with self.subTest(method=method, body=body):
@@ -91,6 +93,7 @@ class Slips(PluginCase):
                 self.assertIn(rule, errors)
                 self.assertNotIn("Traceback", errors)
 
+    @pytest.mark.slow
     def test_a_slip_on_a_worker_is_named_too(self):
         for body in ("sys.exit(0)", "1 / 0"):
             status, _, errors = self.train_command(self.plugin("adjust", body), workers=2)
@@ -104,6 +107,7 @@ class Slips(PluginCase):
         self.assertEqual(status, 1)
         self.assertRegex(errors, r"error: mine:Mine.aggregate raised KeyError.*mine.py, line 7")
 
+    @pytest.mark.slow
     def test_an_exit_on_import_or_in_a_layer_is_no_success(self):
         self.write("leaving.py", "import sys\nsys.exit(0)")
         self.assertRaisesRegex(InputError, "SystemExit", self.train, {"defence": "leaving:Any"})

@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from fedcaffe.runs.files import read_table
@@ -55,6 +56,7 @@ class PlugIns(Case):
         self.solver = write_project(Path("study"))
         write_plugins("study")
 
+    @pytest.mark.slow
     def test_every_kind_loads_on_workers_and_travels_with_the_run(self):
         run = self.train(SETTINGS, self.solver, workers=2, rounds=2)
         second = run.participants[4:]

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import psutil
+import pytest
 
 from fedcaffe.config import presets
 from fedcaffe.config.project import read_project
@@ -191,6 +192,7 @@ class Rounds(Case):
         self.assertEqual([row["round"] for row in rest.metrics], [2, 3, 4])
         np.testing.assert_array_equal(final_weights(rest), final_weights(whole))
 
+    @pytest.mark.slow
     def test_memory_is_flat_over_200_rounds_with_500_participants(self):
         self.project(train=1000, side=32)
         simulation, engine = self.simulation(

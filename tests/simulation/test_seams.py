@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from fedcaffe import InputError
@@ -109,6 +110,7 @@ class ExtraLosses(NetworkCase):
 
 
 class Adversaries(Case):
+    @pytest.mark.slow
     def test_a_learned_trigger_is_trained_and_scored_as_it_stands(self):
         self.project()
         settings = {"attack.method": SETTINGS["attack"]["method"], "report": True}
@@ -140,6 +142,7 @@ class Adversaries(Case):
         expected = self.train({"layers.poison.trigger.origin": [3, 1]})
         self.assert_same_run(self.train({"attack.method": "mine:Moved"}), expected)
 
+    @pytest.mark.slow
     def test_slips_on_the_seams_are_named(self):
         self.project()
         bases = {"attack.method": "Adversary", "attack.training": "Training"}
@@ -214,6 +217,7 @@ class DefenceHooks(Case):
 
 
 class AllTogether(Case):
+    @pytest.mark.slow
     def test_workers_and_resumes_change_no_bit(self):
         self.project(body=NORMED_BODY)
         whole = self.train(SETTINGS, rounds=5)

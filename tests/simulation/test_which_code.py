@@ -118,7 +118,7 @@ class TheStoredCopy(CodeCase):
         self.write("mine.py", defence("np.loadtxt('factor.txt')"))
         self.train(MINE, rounds=2, out="run")
         self.write("factor.txt", "0.7")
-        self.assert_refused(["train", "--resume", "--out", "run", "--rounds", 4], "factor.txt")
+        self.assert_refused("train --resume --out run --workers 1".split(), "factor.txt")
 
 
 class StoredRows(CodeCase):
@@ -211,6 +211,7 @@ class DrawsAndState(CodeCase):
         self.assert_same_run(self.train(MINE, out="run", resume=True), whole)
 
     @pytest.mark.once
+    @pytest.mark.slow
     def test_nor_does_it_leak_between_cells(self):
         self.write("mine.py", defence("1 / len(SEEN)", "SEEN = []", "SEEN.append(1)"))
         sweep = fedcaffe.sweep(solver=".", seeds=[1, 2], settings=MINE, workers=1, gpu="none")
@@ -262,7 +263,7 @@ class SomebodyElsesFolder(CodeCase):
         self.succeed("report", "run")
         for words in (
             "evaluate run",
-            "train --resume --out run",
+            "train --resume --out run --workers 1",
             "check --solver run",
             "replay run",
         ):
@@ -296,6 +297,7 @@ class Flags(CodeCase):
             self.assert_refused(words.split(), "is given twice")
 
     @pytest.mark.once
+    @pytest.mark.slow
     def test_two_defences_give_two_rows(self):
         self.write("table.yaml", TABLE.replace("mine:Mine", "mean"))
         self.succeed(
@@ -305,7 +307,10 @@ class Flags(CodeCase):
         self.assertEqual([row.split(",")[0] for row in rows], ["median"] * 2 + ["rfa"] * 2)
 
     def test_a_share_that_is_set_last_decides_how_many_strike(self):
-        self.write("base.yaml", "cohort: 10\nattack: {share: 0.5, per_round: 4, shots: multi}")
+        self.write(
+            "base.yaml",
+            "report: false\ncohort: 10\nattack: {share: 0.5, per_round: 4, shots: multi}",
+        )
         for share, strikers in ((0.1, 1), (0.3, 3)):
             settings = {"attack.share": share, "layers.data.participants": 20}
             run = self.train(settings, params="base.yaml", rounds=1)

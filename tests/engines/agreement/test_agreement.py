@@ -5,6 +5,7 @@ import shutil
 import unittest
 
 import numpy as np
+import pytest
 
 from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.table import LAYER_TYPES
@@ -50,12 +51,14 @@ class OnThePycaffeInterface(AgreementCase):
             self.assertTrue(any(f'type: "{kind}"' in case["net"] for case in listed), kind)
         self.assert_agree(listed)
 
+    @pytest.mark.slow
     def test_graphs_and_solvers(self):
         self.assert_agree(cases.GRAPH_CASES + cases.SOLVER_CASES)
 
     def test_netspec_forward_all_and_io(self):
         self.assert_agree([{"kind": "spec"}, {"kind": "io"}])
 
+    @pytest.mark.slow
     def test_weight_files_load_on_the_other_side(self):
         case = {"kind": "weights", "net": cases.SOLVER_NET, "classes": 4}
         for first in (True, False):
@@ -126,25 +129,30 @@ class FederatedRound(AgreementCase):
         data = {"layers.data.participants": 150, "evaluation.images": 300}
         self.assert_round_agrees({"attack": attack, "cohort": 3, **data}, "demo")
 
+    @pytest.mark.slow
     def test_a_small_resnet(self):
         self.project(body=small_resnet(), side=16, channels=3)
         self.assert_round_agrees({"layers.data.flip": True, "attack.epochs": 2})
 
+    @pytest.mark.slow
     def test_random_crops_and_a_mean_for_each_pixel(self):
         self.project(side=11)
         self.edit("net.prototxt", "root: data.npz", "root: data.npz, crop_size: 8")
         normalize = {"mean": np.linspace(0, 1, 64).tolist(), "std": 0.5}
         self.assert_round_agrees({"normalize": normalize, "layers.data.flip": True})
 
+    @pytest.mark.slow
     def test_a_small_resnet_whose_last_batches_hold_one_image(self):
         self.project(body=small_resnet(), side=12)
         data = {"partition": "equal", "participants": 48, "batch_size": 4}
         self.assert_round_agrees({"layers.data": data, "attack.attackers": 0})
 
+    @pytest.mark.slow
     def test_a_resnet_wide_enough_for_our_kernels(self):
         self.project(body=small_resnet(16), side=10, channels=3, train=100)
         self.assert_round_agrees({"attack.epochs": 1, "cohort": 3})
 
+    @pytest.mark.slow
     def test_solvers_that_scale_by_past_gradients(self):
         self.project()
         for kind, momentum in (("AdaDelta", 0.9), ("AdaGrad", 0), ("RMSProp", 0)):
@@ -153,6 +161,7 @@ class FederatedRound(AgreementCase):
                 solver = {"type": kind, "momentum": momentum, "delta": 0.01, "base_lr": 0.01}
                 self.assert_round_agrees({"solver": solver})
 
+    @pytest.mark.slow
     def test_hooks_gradients_and_a_solver_with_everything(self):
         self.project()
         training = [{"name": "distance", "alpha": 0.8}, {"name": "projection", "radius": 0.2}]
@@ -167,12 +176,14 @@ class FederatedRound(AgreementCase):
         settings = {"attack.training": training, "solver": solver, "layers.fc.param": multipliers}
         self.assert_round_agrees({**settings, "defence.name": "foolsgold"})
 
+    @pytest.mark.slow
     def test_a_users_layer_with_a_parameter_under_adam(self):
         body = support.BODY.replace('bottom: "pool" top: "fc"', 'bottom: "gain" top: "fc"')
         gain = support.user_layer("Gain", "pool", "gain", "1.5")
         self.project(body=body.replace('layer { name: "fc"', gain + 'layer { name: "fc"'))
         self.assert_round_agrees({"solver": {"type": "Adam", "delta": 0.001, "base_lr": 0.01}})
 
+    @pytest.mark.slow
     def test_every_seam_over_three_rounds(self):
         self.project(body=support.NORMED_BODY.replace("ReLU", "TanH").replace("MAX", "AVE"))
         flags = [f"--set={key}={json.dumps(value)}" for key, value in SETTINGS.items()]
@@ -210,6 +221,7 @@ with Engine(workers=1, gpus=[]) as engine:
 
 
 class Networks(AgreementCase):
+    @pytest.mark.slow
     def test_features_and_gradients_at_every_blob(self):
         for body in (support.BODY, small_resnet(), small_resnet(16)):
             self.project(body=body, side=12, channels=3)

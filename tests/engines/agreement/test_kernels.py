@@ -6,6 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from fedcaffe.engines.pytorch import fusion
 from tests.engines.agreement.cases import layer
@@ -124,6 +125,7 @@ class Kernels(AgreementCase):
                     else:  # A shift that a later BatchNorm takes away has only rounding noise.
                         self.assertLess(np.abs(found[key]).max(), 1e-5 * largest)
 
+    @pytest.mark.slow
     def test_random_nets(self):
         self.enter(mock.patch.object(fusion, "_FEWEST_WEIGHTS", 0))
         for seed in range(10):
@@ -133,6 +135,7 @@ class Kernels(AgreementCase):
             self.add_project(f"net{seed}", random_body(seed), *sizes)
         self.assert_engines_agree()
 
+    @pytest.mark.slow
     def test_layers_that_share_statistics_move_them_in_the_order_written(self):
         shared = 'param { name: "mean" } param { name: "variance" } param { name: "count" }'
         body = ""
@@ -144,6 +147,7 @@ class Kernels(AgreementCase):
         self.add_project("net", body, 4, 4, 6, 6)
         self.assert_engines_agree()
 
+    @pytest.mark.slow
     def test_blank_pixels_and_a_bias_of_zero_pass_no_gradient(self):
         same = "kernel_size: 3 pad: 1"
         body = convolution("a", "data", 16, same, "") + relu("a")

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
@@ -18,6 +19,7 @@ from tests.support import Case, final_weights, tiny_arrays
 
 
 class Checkpoints(Case):
+    @pytest.mark.slow
     def test_logits_are_those_of_the_pytorch_model(self):
         torch.manual_seed(0)
         presets = [

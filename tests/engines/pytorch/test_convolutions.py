@@ -5,6 +5,7 @@
 
 import itertools
 
+import pytest
 import torch
 
 from fedcaffe.engines.pytorch import ops
@@ -18,6 +19,7 @@ def gradients(kind, attrs, image, kernels):
 
 
 class Strided1x1(Case):
+    @pytest.mark.slow
     def test_they_give_what_double_precision_gives(self):
         torch.manual_seed(0)
         plain = {

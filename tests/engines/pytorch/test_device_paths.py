@@ -7,6 +7,7 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -198,6 +199,7 @@ class Recording(TorchDispatchMode):
 
 
 class Replays(OnADevice):
+    @pytest.mark.slow
     def test_a_replayed_pass_gives_what_its_python_gives(self):
         replays = []
 
@@ -243,6 +245,7 @@ class UpdatesOnTheDevice(OnADevice):
         simulation, engine = self.simulation(settings, gpus=self.gpus)
         return run_round(simulation, engine, ServerState.first(simulation))
 
+    @pytest.mark.slow
     def test_each_defence_decides_what_it_decides_on_the_host(self):
         self.project(body=NORMED_BODY)
         for name, kind in DEFENCES.items():

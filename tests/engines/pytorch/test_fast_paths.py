@@ -5,6 +5,7 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 
 from fedcaffe.engines import availability
@@ -90,6 +91,7 @@ class Evaluation(Case):
         # Logit by logit, to float32's rounding, as a trigger may move them very little.
         np.testing.assert_allclose(*results, rtol=0, atol=3e-6 * np.abs(results[1]).max())
 
+    @pytest.mark.slow
     def test_random_nets_and_triggers(self):
         for seed in range(30):
             r = random.Random(seed)
@@ -216,6 +218,7 @@ class Stack(Case):
 
 
 class BesideRealCaffe(Case):
+    @pytest.mark.slow
     def test_the_engine_keeps_its_stand_in_in_a_child_process(self):
         self.project()
         alone = self.train()

@@ -9,6 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -61,6 +62,7 @@ class Arithmetic(Case):
         for found, expected in zip(*stored):
             self.assert_close(found, expected, tolerance)
 
+    @pytest.mark.slow
     def test_the_resnets_layers_on_full_and_short_batches(self):
         torch.manual_seed(0)
         for inputs, outputs, side, stride in [(32, 32, 32, 1), (64, 128, 16, 2), (256, 256, 4, 1)]:
@@ -206,6 +208,7 @@ class Choice(Case):
             command = ["check", "--solver", "demo", "--engine", "torch"]
             self.assert_refused(command, "pip install llvmlite")
 
+    @pytest.mark.slow
     def test_a_run_repeats_to_the_bit_whatever_the_workers_and_the_buffers_held(self):
         self.project(body=small_resnet(20), side=9)
         lent = buffers._lent
@@ -239,6 +242,7 @@ class Cache(Case):
         self.assertEqual(result.returncode, 0, result.stderr)
         return result.stdout
 
+    @pytest.mark.slow
     def test_workers_that_start_together_leave_one_whole_file_and_a_damaged_one_is_replaced(self):
         environment = {**os.environ, "PYTHONPATH": str(ROOT), "FEDCAFFE_CACHE": "cache"}
         command, options = [sys.executable, "-c", POOL], {"stdout": subprocess.PIPE, "text": True}
@@ -251,6 +255,7 @@ class Cache(Case):
         self.assertEqual(self.pooled("cache"), f"compiled\n{POOLED}")
         self.assertEqual(file.read_bytes(), whole)
 
+    @pytest.mark.slow
     def test_a_cache_that_cannot_be_written_only_costs_time(self):
         self.write("file", "")
         self.assertEqual(self.pooled("file/cache"), f"compiled\n{POOLED}")

@@ -11,6 +11,7 @@ import unittest
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -109,12 +110,14 @@ class LockStep(Case):
                 )
                 self.assertLess(self.engines_errors(simulation, engine).max(), 1e-4)
 
+    @pytest.mark.slow
     def test_mnistnet_itself(self):
         simulations = (self.simulation({**SETTINGS, "seed": seed}, "demo") for seed in range(9))
         errors = [self.engines_errors(*opened, net=MnistNet) for opened in simulations]
         self.assertLess(np.sort(errors, axis=0)[2].max(), 1e-4)
 
     @unittest.skipUnless(CAFFE_PYTHON, "real Caffe is not installed")
+    @pytest.mark.slow
     def test_real_caffe(self):
         simulation, _ = self.simulation(SMOOTH, "demo")
         tasks = self.tasks(simulation)

@@ -92,6 +92,7 @@ class Training(ModuleCase):
         run = self.train({"model": named(name), "rounds": 2})
         self.assert_scores_as_reported(run, getattr(models, name)())
 
+    @pytest.mark.slow
     def test_frozen_weights_and_constants_stay_under_noise_and_forged_updates(self):
         self.project()
         rough = {"noise": 0.01, "attack.sending": "ipm", "rounds": 3}
@@ -147,6 +148,7 @@ class Training(ModuleCase):
 
 class TheRestOfTheTool(ModuleCase):
     @each(["dropout", "channel_dropout", "Skipping", "Buffers"])
+    @pytest.mark.slow
     def test_workers_and_a_resume_change_no_bit(self, name):
         self.project()
         whole = self.train({"model": named(name)})
@@ -154,6 +156,7 @@ class TheRestOfTheTool(ModuleCase):
         resumed = fedcaffe.train(out=name, resume=True, rounds=4, workers=1, gpu="none")
         self.assert_same_run(resumed, whole)
 
+    @pytest.mark.slow
     def test_a_class_that_no_worker_could_import(self):
         class Local(models.WithLogits):
             pass
@@ -170,6 +173,7 @@ class TheRestOfTheTool(ModuleCase):
             sweep = fedcaffe.sweep(grid={"defence.name": ["mean", "median"]}, **flags)
         self.assert_same_run(sweep.runs[0], self.train(shared))
 
+    @pytest.mark.slow
     def test_a_sweep_over_lambdas_and_scoring_again(self):
         self.project()
         makers = [lambda: models.plain(5), lambda: models.group_norm()]
@@ -204,6 +208,7 @@ class TheRestOfTheTool(ModuleCase):
     def test_both_ways_agree_under_the_attack(self, name):
         self.assert_its_trace_takes_the_same_steps(ATTACKS[name])
 
+    @pytest.mark.slow
     def test_the_run_folder_has_the_users_file_a_report_with_grad_cam_and_an_export(self):
         self.project()
         self.write("mine.py", Path(models.__file__).read_text())

@@ -3,6 +3,7 @@
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -24,6 +25,7 @@ class Torchvision(ModuleCase):
         self.assertIn(way, run.info["model"])
         self.assert_scores_as_reported(run, make())
 
+    @pytest.mark.slow
     def test_resnet18(self):
         self.run_of(lambda: models.resnet18(num_classes=4), "with the fast paths")
 
@@ -40,6 +42,7 @@ class Torchvision(ModuleCase):
 
         self.run_of(make, "with the fast paths")
 
+    @pytest.mark.slow
     def test_mobilenet_v2(self):
         def make():
             return models.mobilenet_v2(num_classes=4, width_mult=0.25, dropout=0.0)

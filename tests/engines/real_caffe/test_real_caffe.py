@@ -1,5 +1,6 @@
 from unittest import mock
 
+import pytest
 from caffe.proto import caffe_pb2
 from google.protobuf import descriptor_pb2
 
@@ -40,6 +41,7 @@ class RealCaffe(Case):
         old = pb.NetParameter(layers=[pb.V1LayerParameter(type=number) for number in range(1, 40)])
         self.assertLessEqual({layer.type for layer in upgrade_net(old, "").layer}, set(known))
 
+    @pytest.mark.slow
     def test_a_layer_outside_the_table_trains_and_its_abort_is_caught(self):
         mvn = 'layer { name: "mvn" type: "MVN" bottom: "data" top: "even" }\n'
         self.project(body=mvn + BODY.replace('bottom: "data"', 'bottom: "even"'))

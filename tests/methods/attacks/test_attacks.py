@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 from fedcaffe.methods.attacks.sending import ALIE
@@ -87,6 +88,7 @@ class Attacks(Case):
         near = self.sent(attack__training={"name": "distance", "alpha": 0.3})[0]
         self.assertLess(np.linalg.norm(near), 0.5 * np.linalg.norm(self.sent()[0]))
 
+    @pytest.mark.slow
     def test_each_trigger_plants_a_backdoor(self):
         strong = {"attack.attackers": 4, "attack.whole_trigger": True, "attack.rate_drops": False}
         strong["rounds"] = 8

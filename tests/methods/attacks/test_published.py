@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fedcaffe
@@ -18,7 +19,7 @@ from fedcaffe.simulation.network import EngineNetwork
 from fedcaffe.simulation.round import run_round
 from fedcaffe.simulation.state import ADVERSARY, ServerState
 from tests.methods.quick import ATTACKS
-from tests.support import BODY, LOSS, NORMED_BODY, Case, final_weights
+from tests.support import BODY, LOSS, NORMED_BODY, Case, each, final_weights
 
 CHECK = ["check", "--solver", "solver.prototxt"]
 LINEAR = BODY[BODY.index('layer { name: "fc"') :].replace('"pool"', '"data"')
@@ -256,24 +257,24 @@ class NaturalImages(Striking):
 
 
 class EveryAttack(Case):
-    def test_each_strikes_on_a_net_with_batch_norm_and_resumes_from_its_folder(self):
+    @each(ATTACKS)
+    def test_it_strikes_on_a_net_with_batch_norm_and_resumes_from_its_folder(self, name):
         self.project(body=NORMED_BODY)
-        for name, settings in ATTACKS.items():
-            with self.subTest(name):
-                whole = self.train(settings, rounds=3)
-                self.assertTrue(np.isfinite(final_weights(whole)).all())
-                self.assertEqual(sum(row["attacker"] for row in whole.participants), 4)
-                self.train(settings, rounds=2, out=name)
-                self.assert_same_run(
-                    self.train(solver=None, out=name, rounds=3, resume=True), whole
-                )
+        whole = self.train(ATTACKS[name], rounds=3)
+        self.assertTrue(np.isfinite(final_weights(whole)).all())
+        self.assertEqual(sum(row["attacker"] for row in whole.participants), 4)
+        self.train(ATTACKS[name], rounds=2, out=name)
+        self.assert_same_run(self.train(solver=None, out=name, rounds=3, resume=True), whole)
 
-    def test_those_that_plan_give_the_same_on_two_workers_and_when_scored_again(self):
+    @each(["iba", "cerberus", "chameleon", "edge_case"])
+    def test_one_that_plans_gives_the_same_when_scored_again(self, name):
         self.project()
-        for name in ("iba", "cerberus", "chameleon", "edge_case"):
-            with self.subTest(name):
-                run = self.train(ATTACKS[name], rounds=2)
-                if name in ("iba", "cerberus"):
-                    self.assert_same_run(run, self.train(ATTACKS[name], rounds=2, workers=2))
-                again = fedcaffe.evaluate(run, workers=1, gpu="none")
-                assert_allclose(again["attack_success"], run.metrics[-1]["attack_success"], 1e-6)
+        run = self.train(ATTACKS[name], rounds=2)
+        again = fedcaffe.evaluate(run, workers=1, gpu="none")
+        assert_allclose(again["attack_success"], run.metrics[-1]["attack_success"], 1e-6)
+
+    @each(["iba", "cerberus"])
+    @pytest.mark.slow
+    def test_one_that_plans_gives_the_same_on_two_workers(self, name):
+        self.project()
+        self.assert_same_run(*(self.train(ATTACKS[name], rounds=2, workers=n) for n in (1, 2)))

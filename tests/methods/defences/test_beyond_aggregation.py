@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import kstest
 
@@ -77,6 +78,7 @@ class WhiteBloodCells(Case):
         training.project(update, arrays)
         assert_array_equal(update, before)  # An epoch's first step has none.
 
+    @pytest.mark.slow
     def test_what_a_hook_writes_to_its_arrays_stays_with_the_task(self):
         self.project()
         settings = {**DEFENDING["fl_wbc"], "local_rounds": 2, "rounds": 3}

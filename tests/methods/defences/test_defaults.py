@@ -51,6 +51,7 @@ class Defaults(Case):
         self.assertEqual(self.defence("lockdown", {"cohort_mode": "fixed", "rounds": 9}).horizon, 8)
 
     @each(["fldetector", "lockdown"])
+    @pytest.mark.once
     def test_drawn_cohorts_are_refused_and_not_applicable_in_a_table(self, name):
         self.assert_refused(["check", "--solver=.", f"--set=defence={name}"], "cohort_mode: fixed")
         grid = f"defence: {{mean: {{}}, own: {{defence: {name}}}}}"

@@ -1,6 +1,7 @@
 import unittest
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -37,6 +38,7 @@ def served(name, rows, **context):
 class EveryDefence(unittest.TestCase):
     @settings(max_examples=15)
     @given(seeds)
+    @pytest.mark.slow
     def test_the_order_of_participants_does_not_matter(self, seed):
         rows, order = honest(seed), np.random.RandomState(seed).permutation(9)
         for name in DEFENCES:
@@ -65,6 +67,7 @@ class EveryDefence(unittest.TestCase):
 
     @settings(max_examples=10)
     @given(seeds, st.sampled_from([np.nan, np.inf]))
+    @pytest.mark.slow
     def test_a_diverged_update_is_as_if_never_sent(self, seed, value):
         rows = honest(seed)
         rows[-1, 3] = value
