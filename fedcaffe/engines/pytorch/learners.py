@@ -43,7 +43,10 @@ class Blobs(NamedTuple):
         """The `first` pass of a step overwrites what the last step left."""
         if loss.requires_grad:
             found = torch.autograd.grad(loss.sum(), self.learned, materialize_grads=True)
-            (torch._foreach_copy_ if first else torch._foreach_add_)(self.gradients, found)
+            store = torch._foreach_copy_ if first else torch._foreach_add_
+            # In PyTorch 2.9, the zeros for a blob that the loss does not reach require a gradient.
+            with torch.no_grad():
+                store(self.gradients, found)
         elif first and self.gradients:
             torch._foreach_zero_(self.gradients)
 
