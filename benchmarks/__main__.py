@@ -70,8 +70,7 @@ def gpu_contenders() -> dict[str, dict[str, Any]]:
     ours = {"function": "ours.rounds", "engine": "torch", "workers": 1}
     plain = {"function": "peers.plain_loop"}
     ways: dict[str, dict[str, Any]] = {
-        "torch engine, in lanes": {**ours, "stack": False},
-        "torch engine, stacked": {**ours, "stack": True},
+        "torch engine": ours,
         "plain loop": plain,
         "plain loop, channels-last": {**plain, "channels_last": True},
     }

@@ -17,12 +17,9 @@ from layers.datasets.tables import Table
 from layers.draws import MAX_SEED, keyed_random
 from layers.partition import (
     PARTITIONS,
-    Classes,
     Dirichlet,
-    Equal,
     Natural,
     Partition,
-    Quantity,
     by_owner,
 )
 from layers.plugins import Call, calling, choose, is_built_in
@@ -40,6 +37,8 @@ class DataSettings(Settings):
     """Where the data is. Without it, a known set is downloaded to the cache."""
     resize: Optional[Tuple[PositiveInt, PositiveInt]] = None
     """Height and width to which image files are resized."""
+    top_folders_are_classes: bool = False
+    """Take each folder in `root` as a class, whatever its name and whatever folders it holds."""
     table: Optional[Table] = None
     """How to read `root` as a CSV or Parquet table."""
     caffe: Optional[Splits] = None
@@ -70,8 +69,6 @@ class DataSettings(Settings):
     """A stored image's mean, flat. A crop or a flip is made up for it: see Caffe's `mean_file`."""
     seed: Optional[int] = Field(default=None, ge=0, le=MAX_SEED)
     """Fixes the partition and batch order. By default the experiment's seed, or 0 without one."""
-    format1: bool = False
-    """Read and deal the images as run folders of format 1 did, which resume with this on."""
 
     @field_validator("partition", mode="before")
     @classmethod
@@ -118,7 +115,9 @@ class Source:
     def __init__(self, settings: DataSettings, training: bool) -> None:
         self.settings = settings
         place = settings.dataset, settings.root, settings.resize
-        self.dataset = datasets.load(*place, settings.format1, settings.table, settings.caffe)
+        self.dataset = datasets.load(
+            *place, settings.table, settings.caffe, settings.top_folders_are_classes
+        )
         self.training = training
         split = settings.split or ("train" if training else "test")
         self.images, self.labels = self.dataset.split(split)
@@ -159,11 +158,10 @@ class Source:
     def _deal(self) -> tuple[np.ndarray, list[np.ndarray]]:
         settings, everything = self.settings, np.arange(len(self.labels))
         order = keyed_random(self._seed, "holdout").permutation(len(self.labels))
-        if settings.format1 or type(settings.partition) in (Dirichlet, Equal, Quantity, Classes):
+        if settings.partition.deals_what_is_left:
             root_set = np.sort(order[: settings.holdout])
             rest = np.delete(everything, root_set)
             return root_set, [rest[share] for share in self._split(self.labels[rest])]
-        # Any other partition may know its images by their place, so it is shown them all.
         shares = self._split(self.labels.copy())
         if not is_built_in(settings.partition):
             same = all(map(np.array_equal, shares, self._split(self.labels.copy())))
@@ -185,7 +183,7 @@ class Source:
             found = partition.split(labels, count, self.settings.alpha, self._seed)
             rule = f"must return {count} arrays of indices from 0 to {len(labels) - 1}"
             call.require(isinstance(found, Iterable), rule)
-            shares = [np.asarray(s, np.int64 if self.settings.format1 else None) for s in found]
+            shares = [np.asarray(share) for share in found]
         call.require(len(shares) == count, f"{rule}, not {len(shares)} arrays")
         call.require(all(_are_indices(share, len(labels)) for share in shares), rule)
         return [share.astype(np.int64) for share in shares]

@@ -56,6 +56,16 @@ def _require_participants(participants: int) -> None:
 
 
 class Partition(Choice):
+    """Deals the training images out to participants."""
+
+    @property
+    def deals_what_is_left(self) -> bool:
+        """Whether it may be shown the images outside the holdout alone.
+
+        Any other may know its images by their place, so it is shown them all.
+        """
+        return type(self) in (Dirichlet, Equal, Quantity, Classes)
+
     @abstractmethod
     def split(
         self, labels: np.ndarray, participants: int, alpha: float, seed: int

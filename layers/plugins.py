@@ -136,7 +136,7 @@ def load_callable(name: str) -> Any:
 
 def _member(module_name: str, name: str, suits: Callable[[Any], bool]) -> Any:
     if handed.is_handed(module_name):
-        raise InputError(f"{name} must be in a module of its own, which workers can import")
+        raise InputError(f"{name} is no class of the kind that this setting takes")
     code = active_code()
     if code and module_name.partition(".")[0] not in OURS:
         code.admit(f"{module_name}:{name}")

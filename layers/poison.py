@@ -12,7 +12,6 @@ from layers.settings import InputError, Settings
 from layers.triggers import (
     TRIGGERS,
     WHOLE,
-    FromFile,
     ImageShape,
     Pixels,
     Stamp,
@@ -32,8 +31,6 @@ class PoisonSettings(Settings):
     """Poison only images of these classes, and test on those. By default all but the target."""
     part: Optional[int] = WHOLE
     """The part drawn until the driver switches it: an index, -1 for the union, null for none."""
-    format1: bool = False
-    """Draw as run folders of format 1 did: without transparency, or checks on a plug-in."""
 
     @field_validator("trigger", mode="before")
     @classmethod
@@ -42,8 +39,6 @@ class PoisonSettings(Settings):
 
     @model_validator(mode="after")
     def _check_part(self) -> PoisonSettings:
-        if self.format1 and isinstance(self.trigger, FromFile):
-            self.trigger.keep_format1()
         with calling(self.trigger, "part_count") as call:
             count = self.trigger.part_count
         is_count = isinstance(count, (int, np.integer)) and count > 0
@@ -78,7 +73,7 @@ class Poisoner:
         self.settings = settings
         self._most = settings.per_batch if training else None
         # A subclass that draws in a way of its own is more than its stamp.
-        only_stamps = settings.format1 or type(settings.trigger).draw is StampTrigger.draw
+        only_stamps = type(settings.trigger).draw is StampTrigger.draw
         self.has_fixed_stamps = only_stamps and isinstance(settings.trigger, StampTrigger)
         self._terms: dict[tuple[ImageShape, int], tuple[np.ndarray, np.ndarray]] = {}
 
@@ -87,13 +82,11 @@ class Poisoner:
         trigger, known = self.settings.trigger, self._terms.get((shape, part))
         if not (self.has_fixed_stamps and isinstance(trigger, StampTrigger)):
             return None
-        if known and (is_built_in(trigger) or self.settings.format1):
+        if known and is_built_in(trigger):
             return known
         with calling(trigger, "stamp") as call:
             stamp = trigger.stamp(shape, part)
-            terms = (stamp if self.settings.format1 else checked_stamp(stamp, shape, call)).terms(
-                shape
-            )
+            terms = checked_stamp(stamp, shape, call).terms(shape)
         call.require(
             known is None or all(map(np.array_equal, known, terms)),
             "must return the same stamp every time, as engines keep it; for a trigger that "
@@ -119,7 +112,7 @@ class Poisoner:
             returned = self.settings.trigger.draw(images.copy(), part)
         drawn = call.numbers(_unmasked(returned), "the images", images.shape).astype(np.float32)
         spoilt = np.isfinite(images).all() and not np.isfinite(drawn).all()
-        call.require(self.settings.format1 or not spoilt, "must return finite pixels, not NaN")
+        call.require(not spoilt, "must return finite pixels, not NaN")
         return drawn
 
     def rows(self, labels: Any) -> Any:

@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from layers.datasets.images import read_unchecked, read_with_opacity
+from layers.datasets.images import read_with_opacity
 from layers.draws import keyed_random
 from layers.plugins import Choice
 from layers.settings import InputError, suggest
@@ -128,11 +128,6 @@ class Pixels(StampTrigger):
 
 class FromFile(StampTrigger):
     needs_images: ClassVar[bool] = True
-    _format1: bool = False
-
-    def keep_format1(self) -> None:
-        """Ignore the file's transparency."""
-        self._format1 = True
 
 
 class Patch(FromFile):
@@ -153,7 +148,7 @@ class Patch(FromFile):
         opacity[area] = 1
         if self.image:
             size = (shape[0], height, width)
-            opacity[area], pattern[area] = _read_stamp(self.image, size, self._format1)
+            opacity[area], pattern[area] = _read_stamp(self.image, size)
         else:
             pattern[area] = (np.indices(self.size).sum(axis=0) + 1) % 2
         return Stamp(opacity, pattern)
@@ -169,7 +164,7 @@ class Blend(FromFile):
 
     def stamp(self, shape: ImageShape, part: int) -> Stamp:
         if self.image:
-            opacity, pattern = _read_stamp(self.image, shape, self._format1)
+            opacity, pattern = _read_stamp(self.image, shape)
             return Stamp(self.opacity * opacity, pattern)
         return Stamp(np.array(self.opacity), keyed_random(0, "blend").random_sample(shape))
 
@@ -251,13 +246,10 @@ def _require_inside(row: int, column: int, shape: ImageShape) -> None:
         )
 
 
-def _read_stamp(path: str, shape: ImageShape, format1: bool) -> Stamp:
+def _read_stamp(path: str, shape: ImageShape) -> Stamp:
     size = shape[1], shape[2]
-    if format1:
-        colours, opacity = read_unchecked(path, size), np.ones(size)
-    else:
-        pixels = read_with_opacity(path, size)
-        colours, opacity = pixels[:3], pixels[3] / 255
+    pixels = read_with_opacity(path, size)
+    colours, opacity = pixels[:3], pixels[3] / 255
     if shape[0] == 1:
         colours = np.asarray(Image.fromarray(colours.transpose(1, 2, 0)).convert("L"))[None]
     return Stamp(opacity, colours / 255)

@@ -108,6 +108,12 @@ def final_weights(run):
         return stored["weights"]
 
 
+def files_in(folder):
+    """Each file's content, but for the lock's."""
+    paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: path.read_bytes() for path in paths}
+
+
 def relative_error(found, expected):
     found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
     return np.linalg.norm(found - expected) / max(np.linalg.norm(expected), 1e-12)

@@ -94,6 +94,8 @@ def _parser() -> argparse.ArgumentParser:
     add = command(commands.evaluate, flags)
     add("folder", nargs="?", metavar="RUN", help="a run; or give --solver and --weights")
     add("--weights", metavar="FILE", help="score these, in place of the run's last model")
+    add = command(commands.repair, "--engine --gpu --workers --data --set --out --trust-code")
+    add("folder", metavar="RUN", help="a finished run, which stays as it is")
     add = command(commands.replay, "--engine --data --set --trust-code")
     add("folder", metavar="RUN", help="a run that was trained with save_updates")
     add("--out", metavar="DIR", help="also write defence.csv and participants.csv there")

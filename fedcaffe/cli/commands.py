@@ -14,9 +14,10 @@ from fedcaffe.config.formats import INFO
 from fedcaffe.config.overrides import parse_assignments
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
-from fedcaffe.launch import driver, scoring
+from fedcaffe.launch import driver, repairing, scoring
 from fedcaffe.launch import export as exporting
 from fedcaffe.launch import replay as replaying
+from fedcaffe.launch.ranking import rank as ranking
 from fedcaffe.launch.sweeps import sweep as sweeping
 from fedcaffe.launch.sweeps.stored import MARK, RANK_MARK
 from fedcaffe.nets import resnet as resnets
@@ -25,6 +26,7 @@ from fedcaffe.runs import overview
 from fedcaffe.runs.files import csv_bytes, default_folder, is_vacant, write_atomically
 from fedcaffe.runs.reader import Run
 from fedcaffe.simulation.setup import Simulation, prepare
+from layers.yaml_text import parse_yaml
 
 log = logging.getLogger("fedcaffe")
 _NOT_PASSED = ("run", "set", "trust_code", "given")
@@ -46,6 +48,13 @@ def evaluate(options: Namespace) -> None:
     arguments = _arguments(options)
     scores = scoring.evaluate(arguments.pop("folder"), **arguments)
     print(tabulate(scores.items(), tablefmt="plain", floatfmt=".4f", missingval="-"))
+
+
+def repair(options: Namespace) -> None:
+    """Repair a run's model with the server's root set, into a new folder."""
+    arguments = _arguments(options)
+    rows = repairing.repair(arguments.pop("folder"), **arguments)
+    print(tabulate(rows, "keys", floatfmt=".4f", missingval="-"))
 
 
 def _simulation(options: Namespace) -> Simulation:
@@ -99,9 +108,16 @@ def sweep(options: Namespace) -> None:
 
 def rank(options: Namespace) -> None:
     """Rank a defence or an attack among a table's stored results, or fill the table."""
-    from fedcaffe.launch.ranking import rank as ranking
+    arguments = _arguments(options)
+    for axis in ("defence", "attack"):
+        methods = [_method(text, axis) for text in arguments[axis]]
+        arguments[axis] = {ranking.label_of(method): method for method in methods}
+    ranking.rank(**arguments)
 
-    ranking.rank(**_arguments(options))
+
+def _method(text: str, flag: str) -> Any:
+    """A name, or else a list or a name with options, in YAML."""
+    return parse_yaml(text, f"--{flag}") if text.startswith(("[", "{")) else text
 
 
 def report(options: Namespace) -> None:

@@ -20,15 +20,20 @@ from fedcaffe.methods.attacks.adversaries import ADVERSARIES
 from fedcaffe.methods.attacks.base import Adversary, Configured, Sending
 from fedcaffe.methods.attacks.sending import SENDINGS, Plain
 from fedcaffe.methods.attacks.training import TRAININGS
+from fedcaffe.methods.clients import CLIENTS
+from fedcaffe.methods.clients.base import Client, PlainClient
+from fedcaffe.methods.clients.calls import is_personal, keeps_state
 from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.methods.defences.averaging import Mean
 from fedcaffe.methods.defences.base import Defence
+from fedcaffe.methods.defences.stages import check_stages
 from fedcaffe.methods.optimizers import OPTIMIZERS, SGD, ServerOptimizer
 from fedcaffe.methods.rates import RATE_SCHEDULES, Constant, RateSchedule
+from fedcaffe.methods.repairs import REPAIRS, Repair
 from fedcaffe.methods.training import Training
 from layers.draws import MAX_SEED
 from layers.normalizing import Normalize
-from layers.plugins import calling, choose
+from layers.plugins import calling, choose, overrides
 from layers.settings import Settings
 
 MAX_ROUNDS = 1_000_000
@@ -157,17 +162,19 @@ class ExperimentSettings(Settings):
     weights: Optional[str] = None
     """A weights file to start from after the warm-up, or a run's checkpoint after its round."""
     attack: Attack = Attack()
-    defence: SerializeAsAny[Defence] = Mean(name="mean")
-    """How updates are aggregated."""
+    client: SerializeAsAny[Client] = PlainClient(name="sgd")
+    """How honest participants train after the warm-up, and what they keep."""
+    defence: SerializeAsAny[Union[Defence, List[SerializeAsAny[Defence]]]] = Mean(name="mean")
+    """How updates are aggregated. In a list, each entry but the last filters or mixes them."""
     clip: Optional[float] = Field(default=None, gt=0)
     """Cut each update to this norm before the defence sees it."""
     noise: float = Field(default=0, ge=0)
     """Standard deviation of Gaussian noise added to each parameter after the round."""
+    repair: Optional[SerializeAsAny[Repair]] = None
+    """What the server does to the last model before it keeps it."""
     evaluation: Evaluation = Evaluation()
     precision: Literal["float32", "tf32", "bfloat16"] = "float32"
     """Arithmetic of the torch engine. Only float32 agrees with Caffe."""
-    stack: Optional[bool] = None
-    """Train a cohort as one computation on the torch engine. By default a GPU uses lanes."""
     kernels: bool = True
     """The torch engine uses our own CPU kernels where they fit. Otherwise only PyTorch's."""
     save_updates: bool = False
@@ -180,13 +187,27 @@ class ExperimentSettings(Settings):
     """Write `report.html` and the figures when the run ends."""
     tensorboard: bool = False
     """Also log the metrics to `tensorboard/`. It needs the extra of that name."""
-    format1: bool = False
-    """Keep the rules of format 1 run folders on `iter_size`, noise and plug-ins, to resume them."""
 
     @field_validator("defence", mode="before")
     @classmethod
     def _choose_defence(cls, given: Any) -> Any:
-        return choose(given, Defence, DEFENCES)
+        listed = given if isinstance(given, list) else [given]
+        if not listed:
+            raise ValueError("the list is empty; for no defence, give mean")
+        if "fedprox" in (each.get("name") if isinstance(each, dict) else each for each in listed):
+            raise ValueError("fedprox is no defence; set client: fedprox, and client.mu")
+        chosen = [choose(each, Defence, DEFENCES) for each in listed]
+        return chosen if len(chosen) > 1 else chosen[0]
+
+    @field_validator("client", mode="before")
+    @classmethod
+    def _choose_client(cls, given: Any) -> Any:
+        return choose(given, Client, CLIENTS)
+
+    @field_validator("repair", mode="before")
+    @classmethod
+    def _choose_repair(cls, given: Any) -> Any:
+        return None if given is None else choose(given, Repair, REPAIRS)
 
     @field_validator("server_optimizer", mode="before")
     @classmethod
@@ -202,6 +223,20 @@ class ExperimentSettings(Settings):
     @classmethod
     def _number_cohorts(cls, given: Any) -> Any:
         return dict(enumerate(given, 1)) if isinstance(given, list) else given or {}
+
+    @property
+    def defences(self) -> dict[str, Defence]:
+        """The stages and then the rule, each under the key of its settings."""
+        if isinstance(self.defence, list):
+            return {f"defence.{index}": each for index, each in enumerate(self.defence)}
+        return {"defence": self.defence}
+
+    def with_defences(self, defences: list[Defence]) -> ExperimentSettings:
+        return self.model_copy(update={"defence": defences if len(defences) > 1 else defences[0]})
+
+    @property
+    def needs_gradients(self) -> bool:
+        return any(defence.needs_gradients for defence in self.defences.values())
 
     @property
     def cohort_size(self) -> int:
@@ -237,8 +272,28 @@ class ExperimentSettings(Settings):
                 f"weights take the place of rounds 1 to {self.warmup.rounds}, so rounds must be "
                 f"above that, not {self.rounds}; or set warmup.rounds=0"
             )
-        with calling(self.defence, "check_optimizer"):
-            self.defence.check_optimizer(self.server_optimizer.name)
-        with calling(self.defence, "check"):
-            self.defence.check(self.cohort_size)
+        for defence in self.defences.values():
+            with calling(defence, "check_optimizer"):
+                defence.check_optimizer(self.server_optimizer.name)
+        check_stages(list(self.defences.values()), self.cohort_size)
+        self._check_client()
         return self
+
+    def _check_client(self) -> None:
+        client = self.client
+        if keeps_state(client) and self.local_rounds > 1:
+            raise ValueError(
+                f"client {client.name} keeps state by round, so local_rounds must be 1"
+            )
+        if is_personal(client) and self.repair:
+            raise ValueError(
+                f"repair mends the global model, and under client {client.name} each participant "
+                "uses its own"
+            )
+        hooks = "broadcast", "local_hooks", "finalize", "voters"
+        for defence in self.defences.values():
+            if overrides(client, Client, "private") and overrides(defence, Defence, *hooks):
+                raise ValueError(
+                    f"{defence.name} works on the whole model, and under client {client.name} the "
+                    "server has a part of it"
+                )

@@ -12,7 +12,8 @@ from functools import reduce
 from typing import Any, Dict, Mapping, Sequence
 
 from fedcaffe.config import feed
-from fedcaffe.config.overrides import flattened, laid_over, nested, plain
+from fedcaffe.config.from_python import plain
+from fedcaffe.config.overrides import flattened, laid_over, nested
 from fedcaffe.methods.attacks.adversaries import ADVERSARIES
 from fedcaffe.methods.attacks.base import Adversary
 from fedcaffe.nets.prototxt import NetFile

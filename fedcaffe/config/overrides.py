@@ -8,7 +8,6 @@ from typing import Any, Iterable, Mapping
 from google.protobuf import json_format
 
 from fedcaffe.nets.schema import Message, is_repeated
-from layers.handed import name_of
 from layers.settings import InputError, suggest
 from layers.yaml_text import MAX_NESTING, parse_yaml
 
@@ -21,6 +20,8 @@ _DEFAULT_NAMES = {
     "method": "configured",
     "server_optimizer": "sgd",
     "rate_schedule": "constant",
+    "client": "sgd",
+    "repair": "fine_tune",
     "model": None,
 }
 _WHO_ATTACKS = ("attackers", "share")  # Either takes the place of the other.
@@ -51,20 +52,6 @@ def as_flags(settings: Mapping[str, Any]) -> list[str]:
     return words
 
 
-def plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings from Python, with NumPy's numbers, tuples and paths as YAML would give them."""
-    named: dict[str, Any] = {}
-
-    def as_plain(value: Any) -> Any:
-        if callable(value):
-            return name_of(value, named)
-        if isinstance(value, range):
-            return list(value)
-        return value.tolist() if hasattr(value, "tolist") else str(value)
-
-    return dict(json.loads(json.dumps(dict(values), default=as_plain)))
-
-
 def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted keys as nested mappings."""
     result: dict[str, Any] = {}
@@ -85,6 +72,13 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any], partial: bool = Fals
         old: Any = merged.get(key)
         if key == "model" and isinstance(new, str):  # Its arguments may have come first.
             new = {"name": new}
+        if key in _DEFAULT_NAMES and isinstance(new, dict) and isinstance(old, list):
+            if new and all(str(each).isdecimal() for each in new):
+                merged[key] = _with_entries(key, old, new)
+                continue
+            if key == "defence" and len(old) > 1 and "name" not in new:
+                option = next(iter(new), "name")
+                raise InputError(f"defence is a list; say which entry, as in defence.0.{option}")
         if key in _DEFAULT_NAMES and isinstance(new, dict):
             old = old[0] if isinstance(old, list) and len(old) == 1 else old
             old = {"name": old} if isinstance(old, str) else old
@@ -97,6 +91,16 @@ def merge(base: Mapping[str, Any], over: Mapping[str, Any], partial: bool = Fals
             old = {name: value for name, value in old.items() if name not in _WHO_ATTACKS}
         merged[key] = merge(old, new, partial) if both_mappings else new
     return merged
+
+
+def _with_entries(key: str, listed: list[Any], changes: Mapping[str, Any]) -> list[Any]:
+    """A list of choices, with changes to the entries of these numbers."""
+    entries = list(listed)
+    for number, change in changes.items():
+        if int(number) >= len(entries):
+            raise InputError(f"{key}.{number}: the list has entries 0 to {len(entries) - 1}")
+        entries[int(number)] = merge({key: entries[int(number)]}, {key: change})[key]
+    return entries
 
 
 def laid_over(base: Mapping[str, Any], level: Mapping[str, Any], partial: bool = False) -> Any:

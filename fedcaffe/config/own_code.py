@@ -8,8 +8,9 @@ from typing import Any, Iterator, Mapping, Sequence
 
 from fedcaffe.config import formats
 from layers import handed
+from layers.plugins import Choice
 from layers.settings import InputError
-from layers.user_code import trust
+from layers.user_code import notebook, trust
 from layers.user_code.finder import StoredCode
 from layers.user_code.study import UserCode
 
@@ -20,7 +21,9 @@ def code_of(given: Sequence[Path | None], net: Path, others: Sequence[Path]) -> 
     run = next(filter(formats.is_run, near), None)
     # A run folder could name a net anywhere, so the modules beside that one do not count.
     near += [] if run else [net.parent.absolute()]
-    folders = list(dict.fromkeys(folder.absolute() for folder in [*near, *others, Path()]))
+    folders = list(
+        dict.fromkeys(folder.absolute() for folder in [*near, *others, Path(), *notebook.folders()])
+    )
     if run is None:
         return UserCode(folders)
     return UserCode(folders, StoredCode.of(run, formats.read_info(run).get("origins", {})))
@@ -45,8 +48,9 @@ def model_call(model: Any) -> bytes:
 def require_as_handed(code: UserCode, *given: Any) -> None:
     """Refuse a class or a module from Python, if other code under its name is what would run."""
     files = {}
-    for value in filter(callable, _leaves(given)):
-        files.update(handed.files_of(value))
+    for value in _leaves(given):
+        if callable(value) or isinstance(value, Choice):
+            files.update(handed.files_of(value))
     with code:
         for name, file in files.items():
             code.finder.sources_of([name])

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Mapping, Sequence, Union
+from typing import Any, Callable, Iterator, Mapping, Sequence, Union
 
-from fedcaffe.config import caffe_data, feed, formats, own_code, presets
+from fedcaffe.config import caffe_data, feed, formats, migration, own_code, presets
 from fedcaffe.config.dba import settings as reference
 from fedcaffe.config.experiment import ExperimentSettings
+from fedcaffe.config.from_python import plain
 from fedcaffe.config.method_defaults import Level, merged, with_method_defaults
 from fedcaffe.config.model import without_body
-from fedcaffe.config.overrides import flattened, merge, nested, plain, set_fields
+from fedcaffe.config.overrides import flattened, merge, nested, set_fields
 from fedcaffe.config.recorded import Recorded, keeping, recorded_in
 from fedcaffe.nets.prototxt import NetFile
 from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
@@ -26,12 +28,20 @@ from layers.yaml_text import read_mapping
 
 EXPERIMENT = "experiment.yaml"
 MAX_EXTENDS = 16
-FILE_SETTINGS = {"attack.extra_data": "extra", "defence.foreign_data": "foreign"}
-"""Settings beside `weights` that name a file, each with the stem of a run folder's copy."""
+FILE_OPTIONS = {"extra_data": "extra", "foreign_data": "foreign"}
+"""Options of an attack or a defence that name a file, each with the stem of a run folder's copy."""
 _EMPTY = "{} is empty, so the run has the defaults: 10 rounds, no attackers and no defence"
-_FORMAT1 = "This run began in format 1, and keeps its rules on momentum, epochs and labels"
 # Both phases must agree on these, so an override of one layer reaches its twin.
-_COMMON_KEYS = ("dataset", "root", "resize", "table", "trigger", "target", "sources")
+_COMMON_KEYS = (
+    "dataset",
+    "root",
+    "resize",
+    "table",
+    "top_folders_are_classes",
+    "trigger",
+    "target",
+    "sources",
+)
 _FUNCTION = re.compile(r"[\w.]+:\w+")
 
 Data = Union[str, Path, Callable[..., Any], None]
@@ -52,6 +62,14 @@ class ProjectFiles:
     notices: tuple[str, ...] = ()
     overridden: tuple[str, ...] = ()
     """The dotted keys that were given beside the files."""
+    recorded: Recorded | None = None
+
+    @property
+    def stored_frozen(self) -> Path | None:
+        """The file of the frozen tensors, if this is a run that has one and that goes on."""
+        if not (self.recorded and self.recorded.resumes):
+            return None
+        return presets.first_file([self.recorded.folder / formats.FROZEN])
 
     def net_in(self, phase: int) -> NetFile:
         return _in_phase(self.solver, self.net, phase)
@@ -69,14 +87,12 @@ def read_project(
     data: Data = None,
     train_warmup: bool = False,
     beside: Path = Path(),
-    format1: bool = False,
     recorded: Recorded | None = None,
     code_folders: Sequence[Path] = (),
 ) -> ProjectFiles:
     """`settings` has dotted keys, and wins over the files. Paths may be relative to `beside`.
 
-    With `format1`, or from the files of such a run folder, what is not given is as it was then.
-    The same holds for the options that a run has `recorded`.
+    What is not given is as a run has `recorded` it: that one, or the one whose files these are.
     """
     overrides = _with_absolute_paths(nested(plain(settings or {})), beside)
     solver_path, params_path = _find_files(solver, params, beside)
@@ -85,17 +101,15 @@ def read_project(
     levels = _read_experiment(params_path, solver_path.parent) if params_path else []
     values = merged(levels)
     notices = [_EMPTY.format(params_path)] if params_path and not values else []
-    if params_path and params_path.name == EXPERIMENT and formats.is_run(params_path.parent):
-        format1 = format1 or formats.is_format1(params_path.parent)
+    if params_path and params_path.name == EXPERIMENT:
         recorded = recorded or recorded_in(params_path.parent, resumes=False)
     if params_path and reference.is_reference(values):
         ignored = overrides.pop(reference.IGNORE_KEYS, values.pop(reference.IGNORE_KEYS, []))
-        flags = reference.Flags(overrides.get("weights"), train_warmup, ignored, format1)
+        flags = reference.Flags(overrides.get("weights"), train_warmup, ignored)
         values, notices = reference.convert(values, params_path, net, flags)
         levels = [values]
-    if format1:
-        levels.insert(0, formats.FORMAT1_EXPERIMENT)
-        notices.append(_FORMAT1)
+    if recorded:
+        levels.insert(0, migration.implied_by(recorded.info))
     levels.append({**overrides, "weights": None} if train_warmup else overrides)
     where = f"{params_path or solver_path}{' and its overrides' if overrides else ''}"
     if caffe_data.has_its_own(net):
@@ -112,7 +126,8 @@ def read_project(
         code.functions[data_settings(data)["dataset"]] = data
     with code:
         values, brought = with_method_defaults(levels, net)
-    notices += brought
+    values, migrated = migration.stored_experiment(values, overrides, is_a_run=bool(recorded))
+    notices += brought + migrated
     _override_solver(solver_message, values.pop("solver", None), where)
     layer_values = values.pop("layers", None) or {}
     with code:
@@ -134,6 +149,7 @@ def read_project(
         code,
         tuple(notices),
         tuple(flattened(overrides)),
+        recorded,
     )
     return replace(project, net=_override_layers(project, layer_values, data, where))
 
@@ -200,12 +216,26 @@ def _absolute(name: Any, folder: Path) -> Any:
     )
 
 
+def file_settings(values: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], str, str]]:
+    """Each option that names a file: its mapping, its key, and the stem of a run folder's copy."""
+    defence = values.get("defence")
+    # In a list of defences, or among overrides of its entries by number.
+    entries = list(defence.values()) if isinstance(defence, dict) else []
+    entries += defence if isinstance(defence, list) else []
+    owners = [(values.get("attack"), ""), (defence, "")]
+    owners += [(entry, f"_{index}") for index, entry in enumerate(entries)]
+    for options, suffix in owners:
+        for key, stem in FILE_OPTIONS.items():
+            if isinstance(options, dict) and options.get(key):
+                yield options, key, stem + suffix
+
+
 def _with_absolute_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     if values.get("weights"):
         values["weights"] = _absolute(values["weights"], folder)
-    for owner, _, key in (name.partition(".") for name in FILE_SETTINGS):
-        if isinstance(values.get(owner), dict) and values[owner].get(key):
-            values[owner] = {**values[owner], key: _absolute(values[owner][key], folder)}
+    values = copy.deepcopy(values)
+    for options, key, _ in file_settings(values):
+        options[key] = _absolute(options[key], folder)
     if isinstance(values.get("layers"), dict):
         layers = values["layers"].items()
         values["layers"] = {name: _absolute_layer_paths(given, folder) for name, given in layers}
@@ -268,8 +298,8 @@ def _override_layers(project: ProjectFiles, values: Any, data: Data, where: str)
             if "root" in change or "dataset" in change:
                 written.pop("caffe", None)
             changed = merge(_absolute_layer_paths(written, net.path.parent), change)
-            if project.experiment.format1:
-                changed.setdefault("format1", True)
+            info = project.recorded.info if project.recorded else None
+            changed = migration.stored_layer(changed, feed.is_ours(layer, feed.DATA), info)
             feed.write_param_str(layer, changed)
         elif layer.type != "Python":
             set_fields(layer, change, f"{where}: layers.{layer.name}")

@@ -33,8 +33,8 @@ _VERSIONS: dict[type, int] = {
 def rule_versions(experiment: ExperimentSettings) -> dict[str, int]:
     """The versions as flat settings, but for those that are still the first."""
     attack = experiment.attack
-    chosen = {
-        "defence": experiment.defence,
+    chosen: dict[str, Choice] = {
+        **experiment.defences,
         "attack.method": attack.method,
         "attack.sending": attack.sending,
     }
@@ -46,8 +46,9 @@ def _version(method: Choice, experiment: ExperimentSettings) -> int:
     """A method's version. Some corrections bear only on runs with certain other settings."""
     if isinstance(method, FLWBC) and experiment.local_epochs > 1:
         return 2
-    if isinstance(method, Bounded) and not method.bound and isinstance(experiment.defence, CRFL):
+    has_crfl = any(isinstance(defence, CRFL) for defence in experiment.defences.values())
+    if isinstance(method, Bounded) and not method.bound and has_crfl:
         return 2
-    if isinstance(method, (MinMax, MinSum)) and experiment.defence.needs_gradients:
+    if isinstance(method, (MinMax, MinSum)) and experiment.needs_gradients:
         return 2
     return max(_VERSIONS.get(base, 1) for base in type(method).__mro__)

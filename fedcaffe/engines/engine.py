@@ -44,9 +44,10 @@ def choose_kind(name: str) -> Kind:
 
 
 class Engine:
-    """`gpus`: None takes a GPU if PyTorch finds one, and an empty list is the CPU.
+    """Trains and scores on workers.
 
-    `stack` wins over the experiment's. `sharers` is how many engines use the same GPUs at once.
+    `gpus`: None takes a GPU if PyTorch finds one, and an empty list is the CPU.
+    `sharers` is how many engines use the same GPUs at once.
     """
 
     def __init__(
@@ -54,13 +55,12 @@ class Engine:
         name: str = "auto",
         gpus: Sequence[int] | None = None,
         workers: int | None = None,
-        stack: bool | None = None,
         sharers: int = 1,
     ) -> None:
         require(workers is None or workers > 0, f"workers must be at least 1, not {workers}")
         self.kind = choose_kind(name)
         self.name = self.kind.name
-        self.gpus, self.workers, self._stack = gpus, workers, stack
+        self.gpus, self.workers = gpus, workers
         self._sharers = sharers
         self._hosts: list[Any] = []
         self._workload: Workload | None = None
@@ -107,8 +107,7 @@ class Engine:
         on_gpu = self.kind.prefers_gpus and bool(self.gpus)
         if workload.precision == "tf32" and not on_gpu:
             log.warning("precision: tf32 has no effect on the CPU, which computes in float32")
-        self._stacked = bool(workload.stack if self._stack is None else self._stack)
-        self._takes_cohorts = self._stacked or on_gpu
+        self._takes_cohorts = on_gpu
         placed = list(zip(self._hosts, self._places))
         with workload.code:
             share_out(self._hosts, placed, lambda _, pair: self._open(workload, *pair))
@@ -132,7 +131,7 @@ class Engine:
         if not isinstance(host, Local):
             host.call("use_code", workload.code)  # First, as the workload may hold its classes.
         sharers = self._sharers * self._places.count(gpu)
-        host.call("open", workload, Place(gpu, self._stacked, sharers))
+        host.call("open", workload, Place(gpu, sharers))
 
     @cached_property
     def versions(self) -> dict[str, str]:
@@ -167,7 +166,7 @@ class Engine:
             stays = on_device and isinstance(self._hosts[0], Local)
             trained: list[Trained] = self._map("train", weights, [tasks], stays)
             return trained[0]
-        # Longest first, so that workers finish together, and stacks shrink from the end.
+        # Longest first, so that workers finish together.
         order = sorted(range(len(tasks)), key=lambda index: -tasks[index].steps)
         count = min(len(self._hosts), len(tasks)) if self._takes_cohorts else len(tasks)
         groups = [order[start::count] for start in range(count)]

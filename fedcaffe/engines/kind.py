@@ -17,7 +17,6 @@ class Place(NamedTuple):
     """Where a worker computes."""
 
     gpu: int | None
-    stack: bool
     sharers: int
     """How many processes divide that GPU's memory."""
 

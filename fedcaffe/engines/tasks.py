@@ -58,6 +58,8 @@ class Task:
     holding: Holding = Holding()
     rate_factor: float = 1
     """Multiplies every rate of the task."""
+    is_sent: bool = True
+    """False if it trains a model that the participant keeps."""
 
     @property
     def taps(self) -> tuple[str, ...]:

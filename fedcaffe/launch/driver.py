@@ -13,7 +13,6 @@ from typing import Any, Iterator, Mapping, Sequence
 
 from threadpoolctl import threadpool_limits
 
-from fedcaffe.config.formats import is_format1
 from fedcaffe.config.own_code import require_as_handed
 from fedcaffe.config.project import Data, read_project, run_name
 from fedcaffe.config.recorded import recorded_in
@@ -23,25 +22,27 @@ from fedcaffe.launch.callback import OnRound, ask
 from fedcaffe.nets.spec import require
 from fedcaffe.runs import records
 from fedcaffe.runs.files import default_folder
-from fedcaffe.runs.reader import Run
+from fedcaffe.runs.reader import UNREPAIRED, Run
 from fedcaffe.runs.resolved import SOLVER
 from fedcaffe.runs.resuming import refuse_lost_protocol
-from fedcaffe.runs.writer import RunWriter, drop_set_aside, open_run
-from fedcaffe.simulation.evaluation import evaluate, is_due
+from fedcaffe.runs.writer import RunWriter, drop_set_aside, open_run, save_final
+from fedcaffe.simulation.evaluation import is_due
 from fedcaffe.simulation.oversight import Oversight, hidden_state_of
+from fedcaffe.simulation.repairing import is_repair_due, repaired
 from fedcaffe.simulation.resources import USE_LESS
-from fedcaffe.simulation.round import final_weights, run_round
+from fedcaffe.simulation.round import final_weights, run_round, scores_of
 from fedcaffe.simulation.scores import Scores
-from fedcaffe.simulation.server import Server
 from fedcaffe.simulation.setup import Simulation, prepare
-from fedcaffe.simulation.state import ADVERSARY, Outcome, ServerState
+from fedcaffe.simulation.state import Outcome, ServerState
 from layers.plugins import blame
+from layers.settings import InputError
 from layers.triggers import WHOLE
 from layers.user_code.trust import trusting
 
 log = logging.getLogger("fedcaffe")
 
 _SHARED_CHECKPOINT_SECONDS = 60
+_METHODS = ("defence", "attack.method", "client", "repair")
 
 
 def train(
@@ -60,12 +61,18 @@ def train(
     resume: bool = False,
     train_warmup: bool = False,
     model: Any = None,
+    defence: Any = None,
+    attack: Any = None,
+    client: Any = None,
+    repair: Any = None,
     on_round: OnRound | None = None,
     trust_code: bool = False,
 ) -> Run:
     """Run `fedcaffe train`. The arguments are its flags; `settings` holds the `--set` keys.
 
     `model` is that setting. Here it may also be a module, or a class or function that makes one.
+    `defence`, `client` and `repair` are those settings, and `attack` is `attack.method`. Here each
+    may also be a class or an instance, as may any plug-in in `settings`.
     `data` may also be a function, which is called with each `split`.
     `on_round` is called with each `Round`, and may return further columns for `metrics.csv`.
     """
@@ -73,12 +80,14 @@ def train(
     if resume and out is not None and solver is None and params is None:
         solver = Run(out).path / SOLVER
     settings = with_shortcuts(settings, weights=weights, rounds=rounds, seed=seed, model=model)
+    settings = with_shortcuts(
+        settings, defence=defence, attack=attack, client=client, repair=repair
+    )
     folder = default_folder(run_name(solver, params), resume) if out is None else Path(out)
-    format1 = resume and is_format1(folder)
     recorded = recorded_in(folder) if resume else None
     files = solver, params, settings, data, train_warmup
     with trusting(trust_code), ExitStack() as stack:
-        project = read_project(*files, format1=format1, recorded=recorded)
+        project = read_project(*files, recorded=recorded)
         require_as_handed(project.code, settings)
         stack.enter_context(project.code)
         if resume:
@@ -100,7 +109,13 @@ def with_shortcuts(settings: Mapping[str, Any] | None, **flags: Any) -> dict[str
     arguments = (settings or {}).get("model")
     if isinstance(arguments, Mapping) and not isinstance(flags.get("model"), (Mapping, type(None))):
         flags["model"] = {**arguments, "name": flags["model"]}
-    return {**(settings or {}), **{key: v for key, v in flags.items() if v is not None}}
+    flags["attack.method"] = flags.pop("attack", None)
+    given = {key: value for key, value in flags.items() if value is not None}
+    # A method comes first, so that `settings` may hold its options.
+    methods = {key: given.pop(key) for key in _METHODS if key in given}
+    for key in methods.keys() & {key.replace(".name", "") for key in settings or {}}:
+        raise InputError(f"{key} is given twice, as an argument and in settings; give it once")
+    return {**methods, **(settings or {}), **given}
 
 
 def advance(
@@ -137,7 +152,7 @@ def advance(
                 out_of_time = now - started > seconds and not hidden_state_of(state)
                 if now - saved >= pause or state.round >= last or out_of_time:
                     for writer in (writer for writer in writers if writer.round == state.round):
-                        writer.checkpoint(state)
+                        state = writer.checkpoint(state)
                     saved = now
                 if is_stopped:
                     leader.end_here()
@@ -169,13 +184,7 @@ def _catch_up(simulation: Simulation, engine: Engine, reached: ServerState) -> N
         state = run_round(simulation, engine, state).state
         weights = final_weights(simulation, engine, state)
         if is_due(simulation, state.round):
-            _scores(simulation, engine, replace(state, weights=weights))
-
-
-def _scores(simulation: Simulation, engine: Engine, state: ServerState) -> Scores:
-    with simulation.drawing("scores", state.round):
-        voters = Server(simulation, engine, state.round).voters(state)
-        return evaluate(simulation, engine, state.weights, state.of(ADVERSARY), voters)
+            scores_of(simulation, engine, replace(state, weights=weights))
 
 
 def _record(
@@ -193,7 +202,7 @@ def _record(
     def rows_of(writer: RunWriter, with_scores: bool) -> tuple[records.Rows, Scores | None]:
         if with_scores and writer.measuring not in measured:
             started = time.perf_counter()
-            found = _scores(writer.simulation, engine, replace(state, weights=weights))
+            found = scores_of(writer.simulation, engine, replace(state, weights=weights))
             measured[writer.measuring] = found, time.perf_counter() - started
         scores, seconds = measured[writer.measuring] if with_scores else (None, 0.0)
         return records.rows(writer.simulation, outcome, scores, outcome.seconds + seconds), scores
@@ -206,17 +215,36 @@ def _record(
             own, is_stopped = ask(on_round, writer.simulation, engine, weights, rows)
         if is_stopped:
             rows, scores = rows_of(writer, with_scores=True)
+        if is_repair_due(writer.simulation, state.round) or (
+            is_stopped and writer.simulation.experiment.repair
+        ):
+            rows[records.REPAIR] = _repair_rows(writer, engine, replace(state, weights=weights))
         writer.record(outcome, weights, rows, own)
     for warning in records.warnings(outcome, scores):
         log.warning("Round %d: %s", state.round, warning)
     return scores, is_stopped
 
 
+def _repair_rows(writer: RunWriter, engine: Engine, state: ServerState) -> list[list[Any]]:
+    simulation = writer.simulation
+    kept = repaired(simulation, engine, state.weights, state.round)
+    writer.repaired = {state.round: kept}
+    before, after = (
+        scores_of(simulation, engine, replace(state, weights=w)) for w in (state.weights, kept)
+    )
+    log.info("Round %d, repaired:  %s", state.round, "  ".join(_rates(after)))
+    return records.repair_rows(simulation, state.round, before, after)
+
+
+def _rates(scores: Scores) -> list[str]:
+    rates = {"accuracy": scores.clean, "attack success": scores.triggered.get(WHOLE)}
+    return [f"{name} {tally.rate or 0:6.1%}" for name, tally in rates.items() if tally]
+
+
 def _progress(round: int, last: int, scores: Scores | None, writer: RunWriter, left: float) -> str:
     parts = [f"round {round:{len(str(last))}}/{last}"]
     if scores:
-        rates = {"accuracy": scores.clean, "attack success": scores.triggered.get(WHOLE)}
-        parts += [f"{name} {tally.rate or 0:6.1%}" for name, tally in rates.items() if tally]
+        parts += _rates(scores)
     parts.append(f"{datetime.timedelta(seconds=int(left))} left")
     roster = writer.simulation.roster
     span = roster.span(round)
@@ -228,7 +256,12 @@ def finish(writer: RunWriter, engine: Engine, state: ServerState) -> None:
     simulation, run = writer.simulation, Run(writer.folder)
     with threadpool_limits(1), simulation.project.code:
         weights = final_weights(simulation, engine, state)
-        writer.save_final(weights)
+        if simulation.experiment.repair:
+            writer.save_model(UNREPAIRED, weights)
+            if state.round not in writer.repaired:
+                writer.repaired[state.round] = repaired(simulation, engine, weights, state.round)
+            weights = writer.repaired[state.round]
+        save_final(writer.folder, simulation.workload, weights)
         if span := run.lifespan:
             log.info("The backdoor's lifespan: %s", span)
         if simulation.experiment.report:

@@ -5,19 +5,19 @@ from __future__ import annotations
 import logging
 import re
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Mapping
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
+from fedcaffe.config import migration
 from fedcaffe.config.project import EXPERIMENT, read_project
 from fedcaffe.config.roles import Role, without
 from fedcaffe.engines.engine import Engine
 from fedcaffe.methods.defences.base import Defence
-from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.spec import require
-from fedcaffe.runs.checkpoint import stored_arrays
+from fedcaffe.runs.files import stored_arrays
 from fedcaffe.runs.own_files import require_same_files
 from fedcaffe.runs.reader import UPDATES, Run
 from fedcaffe.runs.records import DEFENCE_HEADER, defence_row
@@ -25,7 +25,7 @@ from fedcaffe.runs.resolved import SOLVER
 from fedcaffe.simulation.attack import Attackers
 from fedcaffe.simulation.server import Server
 from fedcaffe.simulation.setup import Simulation, prepare
-from fedcaffe.simulation.state import DEFENCE, ServerState, Submissions
+from fedcaffe.simulation.state import ServerState, Submissions
 from layers.plugins import is_built_in, overrides
 from layers.settings import InputError
 
@@ -46,19 +46,20 @@ def replay(
     require_same_files(run, project, "train the run again")
     if simulation.checksums() != run.info["data"]:
         log.warning("The data differs from what %s ran on", run.path)
-    if overrides(simulation.experiment.defence, Defence, "broadcast", "local_hooks"):
+    defences = simulation.experiment.defences.values()
+    if any(overrides(defence, Defence, "broadcast", "local_hooks") for defence in defences):
         log.warning("A replay shows aggregation alone, and this defence also changes training")
     engine.open(simulation.workload)
     rounds: list[list[Any]] = [DEFENCE_HEADER]
     participants: list[list[Any]] = [["round", "participant", "attacker", "weight", "distance"]]
-    owned: Mapping[str, MethodState] = {}
+    after = ServerState.first(simulation)
     with threadpool_limits(1), project.code:
         for file in files:
             state, sent = _saved_round(file, simulation, engine)
             server = Server(simulation, engine, sent.round)
-            decision, state = server.aggregate(server.calibrate(replace(state, owned=owned)), sent)
-            owned = state.owned
-            if state.of(DEFENCE).keys() - {"score"}:
+            state = replace(state, owned=after.owned, participants=after.participants)
+            decision, after = server.aggregate(server.calibrate(state), sent)
+            if any(own.keys() - {"score"} for own in decision.states):
                 _require_no_gap(files, simulation)
             rounds.append(defence_row(sent, decision))
             columns = sent.ids, sent.striking * 1, decision.participant_weights, decision.distances
@@ -73,27 +74,24 @@ def _saved_round(
         values = {field.name: stored[field.name] for field in fields(Submissions)}
         weights, last_step = stored["weights"], stored.get("last_step")
     sent = Submissions(**{**values, "round": _round_of(file)})
-    weights = simulation.workload.completed(weights)
-    sent = _widened(sent, len(weights))
+    if len(weights) != simulation.workload.layout.size:
+        narrowed = partial(migration.stored_changes, workload=simulation.workload)
+        weights = migration.stored_weights(weights, simulation.workload)
+        last_step = None if last_step is None else narrowed(last_step)
+        gradients = None if sent.gradients is None else narrowed(sent.gradients)
+        sent = replace(sent, updates=narrowed(sent.updates), gradients=gradients)
     shape = (len(sent.ids), simulation.workload.layout.size)
     require(sent.updates.shape == shape, f"{file}: its updates are another net's")
     state = ServerState(sent.round - 1, weights, weights if last_step is None else last_step)
     experiment = simulation.experiment
-    if last_step is not None and experiment.defence.needs_gradients and sent.striking.any():
+    if last_step is not None and experiment.needs_gradients and sent.striking.any():
         require(
             experiment.local_rounds == 1 and is_built_in(experiment.attack.method),
             f"{file}: has the gradients as trained, and how the attackers would send them cannot "
-            f"be worked out from it; train with {experiment.defence.name} instead",
+            f"be worked out from it; train with this defence instead",
         )
         Attackers(simulation, engine, state, sent.round, sent.ids.tolist()).send_gradients(sent)
     return state, sent
-
-
-def _widened(sent: Submissions, size: int) -> Submissions:
-    """With zeros for the integer buffers that a module's earlier runs did not federate."""
-    added = [(0, 0), (0, max(size - sent.updates.shape[1], 0))]
-    gradients = None if sent.gradients is None else np.pad(sent.gradients, added)
-    return replace(sent, updates=np.pad(sent.updates, added), gradients=gradients)
 
 
 def _require_no_gap(files: list[Path], simulation: Simulation) -> None:

@@ -10,27 +10,31 @@ from typing import Any, Mapping, Sequence
 
 from threadpoolctl import threadpool_limits
 
-from fedcaffe.config import feed
+from fedcaffe.config import feed, migration
 from fedcaffe.config.experiment import MAX_ROUNDS, Attack, ExperimentSettings
-from fedcaffe.config.overrides import flattened, nested, plain
+from fedcaffe.config.from_python import plain
+from fedcaffe.config.overrides import flattened, nested
 from fedcaffe.config.own_code import require_as_handed
 from fedcaffe.config.project import EXPERIMENT, Data, ProjectFiles, read_project
+from fedcaffe.config.recorded import recorded_in
 from fedcaffe.engines.engine import Engine, parse_gpus
 from fedcaffe.launch.driver import with_shortcuts
+from fedcaffe.methods.clients.calls import is_personal
 from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.schema import TEST, copy_of
 from fedcaffe.nets.spec import require
-from fedcaffe.nets.workload import Workload
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.own_files import require_same_files
 from fedcaffe.runs.reader import FINAL, Run
 from fedcaffe.runs.resolved import SOLVER
 from fedcaffe.runs.resuming import require_same_module
 from fedcaffe.simulation import evaluation
+from fedcaffe.simulation.round import final_weights, scores_of
 from fedcaffe.simulation.setup import Simulation, prepare
 from fedcaffe.simulation.state import ADVERSARY
 from layers import datasets
 from layers.datasets.arrays import Names
+from layers.settings import InputError
 from layers.user_code.trust import trusting
 
 log = logging.getLogger("fedcaffe")
@@ -43,7 +47,6 @@ _KEPT = (
     "evaluation",
     "precision",
     "kernels",
-    "format1",
 )
 _UNDEALT = {
     "participants": 1,
@@ -53,7 +56,7 @@ _UNDEALT = {
     "withheld": None,
 }
 _BACKDOOR = r"attack\.extra_data|layers\.[^.]+\.trigger"
-_DATA = r"layers\.[^.]+\.(dataset|root|resize|table)"
+_DATA = r"layers\.[^.]+\.(dataset|root|resize|table|top_folders_are_classes)"
 _SCORING = (
     rf"{_BACKDOOR}|model|model_output|normalize|precision|kernels|evaluation\.(images|parts)"
     rf"|{_DATA}|layers\.[^.]+\.(target|sources)"
@@ -93,6 +96,9 @@ def evaluate(
     with trusting(trust_code):
         project = read_project(solver, params, settings, data, train_warmup=True)
     require_as_handed(project.code, given)
+    if run is not None and is_own_model and is_personal(project.experiment.client):
+        with trusting(trust_code), Engine(engine, parse_gpus(gpu), workers) as chosen:
+            return _own_models_scores(run, settings, data, chosen)
     is_own_backdoor = run is not None and not any(_is(key, _BACKDOOR) for key in keys)
     project = _for_scoring(project, file, is_own_backdoor)
     with project.code, Engine(engine, parse_gpus(gpu), workers) as chosen:
@@ -104,7 +110,7 @@ def evaluate(
             if is_own_model:
                 require_same_module(run, simulation)
             if project.experiment.attack.method != Attack().method:
-                adversary = _adversarys_state(run, simulation.workload)
+                adversary = _adversarys_state(run)
         chosen.open(simulation.workload)
         with threadpool_limits(1), simulation.drawing("scores", run.last_round if run else 0):
             found = simulation.initial_weights()
@@ -114,7 +120,41 @@ def evaluate(
     return records.measures(simulation, scores)
 
 
+def _own_models_scores(
+    run: Run, settings: Mapping[str, Any], data: Data, engine: Engine
+) -> dict[str, float | None]:
+    """Score the participants' own models, which takes the whole federation and its data."""
+    files = run.path / SOLVER, run.path / EXPERIMENT
+    project = read_project(*files, settings, data, recorded=recorded_in(run.path))
+    for key in (key for key in flattened(nested(settings)) if _is(key, _BACKDOOR)):
+        raise InputError(f"--set {key}: give --weights too, to score the global model on that")
+    with project.code, threadpool_limits(1):
+        simulation = prepare(project, engine)
+        require(
+            simulation.checksums() == run.info["data"],
+            f"{run.path}: its participants' own models are scored on its own data; for other "
+            "data, give --weights, to score the global model",
+        )
+        require_same_files(run, project, "score with --solver and --weights")
+        require_same_module(run, simulation)
+        engine.open(simulation.workload)
+        state = checkpoint.read_state(run.path, simulation)
+        state = replace(state, weights=final_weights(simulation, engine, state))
+        return records.measures(simulation, scores_of(simulation, engine, state))
+
+
+def require_same_scoring(run: Run, simulation: Simulation) -> None:
+    """Refuse a model of an earlier release whose labels or trigger would now be others."""
+    is_same_data = simulation.checksums() == run.info["data"]
+    if cause := migration.lost_scoring_rule(run.info, simulation.workload, is_same_data):
+        raise InputError(
+            f"{run.path}: cannot be scored as it was, as {cause}. To score it under today's rule, "
+            "give your own files as --solver, and its final.caffemodel as --weights"
+        )
+
+
 def _compare_data(run: Run, simulation: Simulation, is_meant_to_be_its_own: bool) -> None:
+    require_same_scoring(run, simulation)
     trained = Names(**run.info.get("names", {}))
     simulation.test_source.dataset.arrays.names.require_like(trained, "the data to score on")
     if simulation.checksums() == run.info["data"]:
@@ -141,11 +181,11 @@ def final_model(run: Run, otherwise: str = "") -> Path:
     return run.path / FINAL
 
 
-def _adversarys_state(run: Run, workload: Workload) -> MethodState:
+def _adversarys_state(run: Run) -> MethodState:
     """With any trigger that it has learned."""
     path = run.path / checkpoint.CHECKPOINT
     require(path.is_file(), f"{path} is not there, and holds what the attack has learned")
-    return checkpoint.read_vectors(run.path, workload)[2].get(ADVERSARY, {})
+    return checkpoint.read_owned(run.path).get(ADVERSARY, {})
 
 
 def _for_scoring(project: ProjectFiles, weights: Path, is_own_backdoor: bool) -> ProjectFiles:

@@ -13,34 +13,34 @@ from layers.plugins import Call
 
 MethodState = Dict[str, np.ndarray]
 C = TypeVar("C", bound=Any)
-_TENSORS = "which are tensors"
+_TENSOR = "the form of "
+"""Put before a key, so that both end alike, and both go into a participant's share."""
 
 
 def storable(state: Any, call: Call) -> MethodState:
     call.require(isinstance(state, dict), "must return its state as a dict")
-    stored, tensors = {}, {}
+    stored = {}
     for key, value in state.items():
         call.require(
             isinstance(key, str),
             f"must use strings as its state's keys, which a checkpoint can hold, not {key!r:.40}",
         )
         if form := tensor_form(value):
-            tensors[key], value = form, as_array(value)
+            stored[_TENSOR + key], value = np.array(json.dumps(form)), as_array(value)
         try:
             stored[key] = np.asarray(value)
         except (ValueError, TypeError, RuntimeError):  # Ragged rows.
             stored[key] = np.asarray(None)
         rule = f"must keep plain arrays in its state, which a checkpoint can hold; '{key}' is not"
         call.require(not stored[key].dtype.hasobject, rule)
-    return {**stored, _TENSORS: np.array(json.dumps(tensors))} if tensors else stored
+    return stored
 
 
 def as_given(state: MethodState) -> dict[str, Any]:
     """A method's state as it last returned it, with tensors where it had tensors."""
     given: dict[str, Any] = dict(state)
-    for key, form in json.loads(str(given.pop(_TENSORS, "{}"))).items():
-        if key in given:
-            given[key] = as_tensor(given[key], form)
+    for key in (key for key in state if _TENSOR + key in state):
+        given[key] = as_tensor(state[key], json.loads(str(given.pop(_TENSOR + key))))
     return given
 
 
@@ -48,6 +48,14 @@ def with_state(result: Any, what: str, call: Call) -> tuple[Any, MethodState]:
     is_pair = isinstance(result, tuple) and len(result) == 2
     call.require(is_pair, f"must return ({what}, state dict)")
     return result[0], storable(result[1], call)
+
+
+def as_model(returned: Any, like: np.ndarray, call: Call) -> np.ndarray:
+    """The weight vector that a method has made of `like`."""
+    weights = call.numbers(returned, "weights", like.shape).astype(np.float32)
+    is_finite = np.isfinite(weights).all() or not np.isfinite(like).all()
+    call.require(is_finite, "must return finite weights")
+    return weights
 
 
 def copied(state: MethodState) -> MethodState:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Callable, ClassVar, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, ClassVar, List, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 from pydantic import Field
@@ -71,6 +71,36 @@ class Proximal(Training):
         gradient += self.mu * update
 
 
+class _Paced(Training):
+    on_device: ClassVar[bool] = True
+    factors: List[float]
+    _steps: int = 0
+
+    def adjust(self, gradient: Any, update: Any, arrays: Arrays) -> None:
+        arrays["before"][...] = update
+
+    def project(self, update: Any, arrays: Arrays) -> None:
+        update -= arrays["before"]
+        update *= self.factors[self._steps]
+        update += arrays["before"]
+        self._steps += 1
+
+
+def paced(factors: np.ndarray, parameters: int) -> tuple[Training, Arrays]:
+    """Scales each whole step by its factor, momentum and decay included, as PyTorch's rate does."""
+    return _Paced(factors=factors.tolist()), {"before": np.zeros(parameters, np.float32)}
+
+
+def are_prepared(parts: Any) -> bool:
+    """Whether a plug-in has given a list of trainings, each with its arrays."""
+    return isinstance(parts, (list, tuple)) and all(map(_is_prepared, parts))
+
+
+def _is_prepared(part: Any) -> bool:
+    is_pair = isinstance(part, tuple) and len(part) == 2
+    return is_pair and isinstance(part[0], Training) and isinstance(part[1], Mapping)
+
+
 def safe_norm(vector: Any) -> Any:
     # The floor makes 0 / |0| zero, and needs no branch, which would wait for a GPU.
     return ((vector * vector).sum() ** 0.5).clip(min=1e-20)
@@ -93,7 +123,6 @@ class Hook:
     """The prepared `Training`s of one task, as an engine calls them."""
 
     parts: tuple[tuple[Training, Arrays], ...]
-    strict: bool = True
 
     @property
     def on_device(self) -> bool:
@@ -115,8 +144,6 @@ class Hook:
 
     def copy(self) -> Hook:
         """A copy for one task, which may write to its arrays and keep values on its trainings."""
-        if not self.strict:
-            return self
         parts = self.converted(_copy_of_array).parts
         return Hook(tuple((_copy_of_training(training), arrays) for training, arrays in parts))
 
@@ -148,7 +175,7 @@ class Hook:
 
     def converted(self, convert: Callable[[np.ndarray], Any]) -> Hook:
         parts = [(t, {key: convert(arrays[key]) for key in arrays}) for t, arrays in self.parts]
-        return Hook(tuple(parts), self.strict)
+        return Hook(tuple(parts))
 
     def adjust(self, gradient: Any, update: Any) -> None:
         self._call("adjust", gradient, update)
@@ -161,6 +188,6 @@ class Hook:
             with calling(training, method) as call:
                 returned = getattr(training, method)(changed, *others, arrays)
             is_vector = getattr(returned, "shape", None) == changed.shape
-            if self.strict and is_vector and returned is not changed:
+            if is_vector and returned is not changed:
                 rule = "must change its first argument in place; a vector that it returns is unused"
                 call.require((returned == changed).all(), rule)

@@ -14,27 +14,30 @@ class Updates:
     """A row for each participant, on the host or on the device. Its results are read-only."""
 
     def __init__(self, matrix: Matrix, compared: slice) -> None:
-        self._matrix, self._compared = matrix, compared
+        self.matrix, self._compared = matrix, compared
 
     def __len__(self) -> int:
-        return len(self._matrix)
+        return len(self.matrix)
+
+    def only(self, rows: np.ndarray) -> Updates:
+        return Updates(self.matrix[rows], self._compared)
 
     def holds(self, matrix: Matrix, compared: slice) -> bool:
-        return matrix is self._matrix and compared == self._compared
+        return matrix is self.matrix and compared == self._compared
 
     @cached_property
     def norms(self) -> np.ndarray:
         """Of the compared columns."""
-        return _read_only(arithmetic.norms(self._matrix[:, self._compared]))
+        return _read_only(arithmetic.norms(self.matrix[:, self._compared]))
 
     @cached_property
     def gram(self) -> np.ndarray:
         """The inner product of each pair, over the compared columns, in float64."""
-        return _read_only(arithmetic.gram(self._matrix[:, self._compared]))
+        return _read_only(arithmetic.gram(self.matrix[:, self._compared]))
 
     def combine(self, weights: np.ndarray) -> np.ndarray:
         """The weighted sum of the whole rows."""
-        return arithmetic.combine(np.asarray(weights), self._matrix)
+        return arithmetic.combine(np.asarray(weights), self.matrix)
 
 
 def _read_only(values: np.ndarray) -> np.ndarray:

@@ -7,7 +7,6 @@ from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 
-from fedcaffe.nets.caffemodel import Blobs
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.graph import MODULE, Graph, Node, Param
 from fedcaffe.nets.spec import require
@@ -130,7 +129,7 @@ class Architecture:
         }
 
     def weights_of(self, state: Mapping[str, np.ndarray], where: object) -> np.ndarray:
-        state = {**self._constant_integers(), **state}
+        state = {**self.constant_integers(), **state}
         names_of: dict[str, list[str]] = {key: [] for key in self.layout.entries}
         for name in (name for name in self.stored if name in state):
             key, first = self.stored[name]
@@ -150,16 +149,6 @@ class Architecture:
             entry.of(weights)[...] = self.stored[name].encoded(state[name])
         return weights
 
-    def _constant_integers(self) -> dict[str, np.ndarray]:
+    def constant_integers(self) -> dict[str, np.ndarray]:
         layer = self.layout.layers.get(INTEGERS)
         return {key: self.stored[key].first for key in layer.keys} if layer else {}
-
-    def completed_blobs(self, blobs: Blobs) -> Blobs:
-        """With the module's own INTEGERS, if the file is from before they were federated."""
-        integers = [values.astype(np.float32) for values in self._constant_integers().values()]
-        return {INTEGERS: integers, **blobs} if integers else blobs
-
-    def integer_values(self) -> np.ndarray:
-        """The same, as the end of the weight vector."""
-        values = [values.ravel() for values in self._constant_integers().values()]
-        return np.concatenate([np.zeros(0), *values]).astype(np.float32)

@@ -135,6 +135,14 @@ class Rule:
         with np.errstate(all="ignore"):
             return float(self.base_lr * factors[self.lr_policy]())
 
+    def reach(self, steps: int) -> float:
+        """How far so many steps of SGD, or of Nesterov's, move a weight whose gradient is 1."""
+        moved = history = 0.0
+        for rate in self.rates(steps):
+            history = self.momentum * history + rate
+            moved += rate + self.momentum * history if self.type == "Nesterov" else history
+        return moved
+
     def rates(self, steps: int) -> list[float]:
         rates, stage = [], 0
         for iteration in range(steps):

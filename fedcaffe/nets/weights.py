@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Mapping, NamedTuple
+from functools import cached_property
+from typing import Any, Collection, Mapping, NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,8 @@ class Entry(NamedTuple):
     span: slice
     lr_mult: float
     decay_mult: float
+    name: str = ""
+    """As the user knows it, if that is not its key."""
 
     @property
     def size(self) -> int:
@@ -42,14 +45,14 @@ class LayerBlobs(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """Says where each of a net's tensors lies in a weight vector, or in a row of updates."""
+
     entries: Mapping[str, Entry]
     layers: Mapping[str, LayerBlobs]
     parameters: int
     size: int
-    fixed: tuple[slice, ...] = ()
-    """A traced module's frozen parameters and constant buffers, which no round changes."""
-    resting: tuple[slice, ...] = ()
-    """Those of any other module, which change only in a round whose training has moved them."""
+    resting: tuple[str, ...] = ()
+    """A module's tensors that change only in a round whose training has moved them."""
     classifier: tuple[str, ...] = ()
     """The keys for `output_layer`, where a module's order does not tell."""
 
@@ -70,9 +73,10 @@ class Layout:
         for key in sorted(owners, key=lambda key: owners[key][1] != "parameter"):
             param = graph.params[key]
             span = slice(size, size := size + math.prod(param.spec.shape))
-            entries[key] = Entry(
-                *owners[key], param.spec.shape, span, param.lr_mult, param.decay_mult
-            )
+            layer, role = owners[key]
+            name = f"{layer}.{_field_name(role, layers[layer].keys.index(key))}"
+            mults = param.lr_mult, param.decay_mult
+            entries[key] = Entry(layer, role, param.spec.shape, span, *mults, name)
             parameters = size if owners[key][1] == "parameter" else parameters
         return cls(entries, layers, parameters, size)
 
@@ -90,6 +94,59 @@ class Layout:
                 entries[key] = Entry(name, "parameter", shapes[key], span, 1, 1)
         return cls(entries, layers, size, size)
 
+    def without(self, keys: Collection[str]) -> Layout:
+        """The layout of its other tensors, in the same order."""
+        entries, size, parameters = {}, 0, 0
+        for key, entry in self.entries.items():
+            if key not in keys:
+                entries[key] = entry._replace(span=slice(size, size := size + entry.size))
+                parameters = size if entry.role == "parameter" else parameters
+        layers = {}
+        for name, layer in self.layers.items():
+            if left := tuple(key for key in layer.keys if key in entries):
+                layers[name] = layer._replace(keys=left)
+        resting = tuple(key for key in self.resting if key in entries)
+        classifier = tuple(key for key in self.classifier if key in entries)
+        has_matrix = classifier[:1] == self.classifier[:1]
+        return Layout(entries, layers, parameters, size, resting, classifier if has_matrix else ())
+
+    @cached_property
+    def by_name(self) -> Mapping[str, Entry]:
+        """Its entries, under the names of the user's own state dict or layers."""
+        return {entry.name or key: entry for key, entry in self.entries.items()}
+
+    def named(self, row: Any) -> dict[str, Any]:
+        """A row as its tensors, by name. They are views, so that changing one changes the row.
+
+        `row` is a weight vector, an update, its parameters alone, or a matrix of such rows.
+        For example, `layout.named(updates)["fc.weight"]` has a matrix for each participant.
+        """
+        width = row.shape[-1] if len(getattr(row, "shape", ())) else None
+        if width not in (self.size, self.parameters):
+            found = getattr(row, "shape", type(row).__name__)
+            raise InputError(f"named needs an array with rows of {self.size} values, not {found}")
+        entries = self.by_name.items()
+        return {name: entry.of(row) for name, entry in entries if entry.span.stop <= width}
+
+    def vector(self, tensors: Mapping[str, Any]) -> np.ndarray:
+        """The float32 row that holds these arrays or PyTorch tensors. It undoes `named`."""
+        for name in tensors.keys() - self.by_name.keys():
+            raise InputError(f"no tensor '{name}' is in a row{suggest(name, self.by_name)}")
+        has_statistics = any(self.by_name[name].role != "parameter" for name in tensors)
+        parts: list[np.ndarray] = []
+        for name, entry in self.by_name.items():
+            if entry.role != "parameter" and not has_statistics:
+                break
+            if name not in tensors:
+                raise InputError(f"vector needs the tensor '{name}' too")
+            given = tensors[name]
+            values = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given)
+            rows = parts[0].shape[:-1] if parts else values.shape[: values.ndim - len(entry.shape)]
+            if values.shape != (*rows, *entry.shape):
+                raise InputError(f"'{name}' has shape {values.shape}, not {(*rows, *entry.shape)}")
+            parts.append(values.reshape(*rows, entry.size))
+        return np.concatenate(parts, axis=-1).astype(np.float32, copy=False)
+
     def output_layer(self) -> list[Entry]:
         """The last layer with a weight matrix: that, then any bias, then any other parameter."""
         if self.classifier:
@@ -97,15 +154,15 @@ class Layout:
         for layer in reversed(list(self.layers.values())):
             if len(self.entries[layer.keys[0]].shape) >= 2:
                 return [self.entries[key] for key in layer.keys]
-        raise InputError("the net has no layer with a weight matrix")
+        raise InputError("the net has no layer with a weight matrix that is trained and sent")
 
-    def initial(self, graph: Graph, seed: int) -> np.ndarray:
-        vector = np.zeros(self.size, np.float32)
-        for index, (key, entry) in enumerate(self.entries.items()):
-            spec = graph.params[key].spec
-            is_new = entry.role == "variance" and isinstance(spec.initial, Filler)
-            entry.of(vector)[...] = 1 if is_new else spec.draw(keyed_random(seed, "weights", index))
-        return vector
+    def first_values(self, key: str, graph: Graph, seed: int) -> np.ndarray:
+        """A tensor before any training."""
+        entry, spec = self.entries[key], graph.params[key].spec
+        if entry.role == "variance" and isinstance(spec.initial, Filler):
+            return np.ones(entry.shape, np.float32)
+        drawn = spec.draw(keyed_random(seed, "weights", list(self.entries).index(key)))
+        return np.asarray(drawn, np.float32).reshape(entry.shape)
 
     def to_blobs(self, vector: np.ndarray) -> Blobs:
         blobs = {}
@@ -144,6 +201,13 @@ class Layout:
             for entry, values in zip(entries, arrays):
                 vector[entry.span] = values.ravel()
         return vector
+
+
+def _field_name(role: str, index: int) -> str:
+    """What PyTorch would call a layer's blob."""
+    if role != "parameter":
+        return "running_mean" if role == "mean" else "running_var"
+    return ("weight", "bias")[index] if index < 2 else f"blob{index}"
 
 
 def _statistics(sums: np.ndarray, variances: np.ndarray, count: np.ndarray) -> list[np.ndarray]:

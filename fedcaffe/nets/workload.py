@@ -14,6 +14,7 @@ from fedcaffe.nets.graph import MODULE, Graph, Node, blob_name
 from fedcaffe.nets.prototxt import parse
 from fedcaffe.nets.schema import Message, pb
 from fedcaffe.nets.solver import Rule
+from fedcaffe.nets.subsets import Frozen
 from fedcaffe.nets.weights import Layout
 from layers.batches import DataSettings
 from layers.poison import PoisonSettings
@@ -86,20 +87,27 @@ class Side:
 class Workload:
     train: Side
     test: Side
-    layout: Layout
+    frozen: Frozen
     rule: Rule
     solver_text: str
     poison: PoisonSettings | None
     precision: str
     seed: int
     code: UserCode
-    stack: bool | None = None
     kernels: bool = True
     architecture: Architecture | None = None
     """Only where a user's module takes the place of the net's layers."""
 
-    def completed(self, weights: np.ndarray) -> np.ndarray:
-        """Stored weights, with the module's integer buffers if they were not yet federated then."""
-        integers = self.architecture.integer_values() if self.architecture else np.zeros(0)
-        lacks_them = len(integers) and weights.shape == (self.layout.size - len(integers),)
-        return np.concatenate([weights, integers]) if lacks_them else weights
+    @property
+    def layout(self) -> Layout:
+        """That of the weight vector, which holds only what moves."""
+        return self.frozen.layout
+
+    def first_weights(self) -> np.ndarray:
+        """The weight vector before any training."""
+        whole, graph = self.frozen.whole, self.train.graph
+        tensors = [whole.first_values(key, graph, self.seed) for key in self.layout.entries]
+        return np.concatenate([values.ravel() for values in tensors])
+
+    def caffemodel(self, weights: np.ndarray) -> bytes:
+        return self.frozen.whole.to_caffemodel(self.frozen.completed(weights))

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import io
 import json
-import zipfile
 import zlib
-from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from tokenize import TokenError
-from typing import Any, Iterator, Mapping, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedcaffe.config import migration
+from fedcaffe.config.formats import FROZEN
 from fedcaffe.methods.state import MethodState
-from fedcaffe.nets.workload import Workload
-from fedcaffe.runs.files import replacing
+from fedcaffe.nets.subsets import Frozen
+from fedcaffe.runs import participant_files
+from fedcaffe.runs.files import replacing, stored_arrays
+from fedcaffe.simulation.setup import Simulation
+from fedcaffe.simulation.state import OPTIMIZER, ServerState, owner_of
 from layers.settings import InputError
 
 CHECKPOINT = "checkpoint.npz"
-_DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, KeyError, EOFError, TypeError, TokenError)
+_PARTICIPANTS = "participant_files"
 
 
 class Mark(NamedTuple):
-    """What a table holds. Format 1 knew its size alone."""
+    """What a table holds. An older checkpoint knows its size alone."""
 
     size: int
     rows: int | None = None
@@ -48,16 +52,6 @@ class Progress(NamedTuple):
     """Those that `on_round` has added to the metrics."""
 
 
-@contextmanager
-def stored_arrays(path: Path, remedy: str = "") -> Iterator[Any]:
-    """An .npz file of a run's. What goes wrong in the block is put down to the file."""
-    try:
-        with path.open("rb") as stream, np.load(stream) as stored:
-            yield stored
-    except _DAMAGE as error:
-        raise InputError(f"{path}: cut off or damaged ({error}){remedy}") from error
-
-
 def read_progress(folder: Path) -> Progress | None:
     if not (folder / CHECKPOINT).is_file():
         return None
@@ -69,42 +63,83 @@ def read_progress(folder: Path) -> Progress | None:
         return Progress(int(stored["round"]), marks, tuple(columns))
 
 
-def read_vectors(
-    folder: Path, workload: Workload
-) -> tuple[np.ndarray, np.ndarray, dict[str, MethodState]]:
-    """The weights, the last step, and each owner's state, which is stored as `<owner>.<key>`."""
+def read_owned(folder: Path) -> dict[str, MethodState]:
+    """Each owner's state, which is stored as `<owner>.<key>`."""
     owned: dict[str, MethodState] = {}
     with stored_arrays(folder / CHECKPOINT) as stored:
-        weights, last_step = stored["weights"], stored["last_step"]
         for owner, _, key in (name.partition(".") for name in stored if "." in name):
             owned.setdefault(owner, {})[key] = stored[f"{owner}.{key}"]
-    size, weights = workload.layout.size, workload.completed(weights)
-    last_step = np.pad(last_step, (0, max(weights.size - last_step.size, 0)))
-    for vector in (weights, last_step):
-        if (vector.shape, vector.dtype) != ((size,), np.float32):
+    return owned
+
+
+def read_state(folder: Path, simulation: Simulation) -> ServerState:
+    path, workload = folder / CHECKPOINT, simulation.workload
+    with stored_arrays(path) as stored:
+        state = ServerState(int(stored["round"]), stored["weights"], stored["last_step"])
+        names, checksum = stored.get(_PARTICIPANTS), stored.get("frozen_checksum")
+    state = replace(state, owned=read_owned(folder))
+    if names is None:
+        state = _migrated(state, simulation)
+    else:
+        state = replace(state, participants=participant_files.open_store(folder, names.tolist()))
+    for vector in (state.weights, state.last_step):
+        if (vector.shape, vector.dtype) != ((workload.layout.size,), np.float32):
             raise InputError(
-                f"{folder / CHECKPOINT}: holds {vector.size:,} {vector.dtype} weights, and the net "
-                f"has {size:,} float32; put this run's own checkpoint back"
+                f"{path}: holds {vector.size:,} {vector.dtype} weights, and the net has "
+                f"{workload.layout.size:,} float32; put this run's own checkpoint back"
             )
-    return weights, last_step, owned
+    if checksum is not None and checksum != workload.frozen.checksum:
+        raise InputError(f"{path}: was trained with other frozen tensors; put its {FROZEN} back")
+    return state
 
 
-def write(
-    folder: Path,
-    progress: Progress,
-    weights: np.ndarray,
-    last_step: np.ndarray,
-    owned: Mapping[str, MethodState],
-) -> None:
+def _migrated(state: ServerState, simulation: Simulation) -> ServerState:
+    experiment, workload = simulation.experiment, simulation.workload
+    methods: dict[str, Any] = {owner_of(key): each for key, each in experiment.defences.items()}
+    for owner, method in {**methods, OPTIMIZER: experiment.server_optimizer}.items():
+        state = state.owning(owner, *migration.stored_state(state.of(owner), method, workload))
+    weights = migration.stored_weights(state.weights, workload)
+    last_step = migration.stored_changes(state.last_step, workload)
+    return replace(state, weights=weights, last_step=last_step)
+
+
+def _listed_files(folder: Path) -> list[str]:
+    if not (folder / CHECKPOINT).is_file():
+        return []
+    with stored_arrays(folder / CHECKPOINT) as stored:
+        return list(stored.get(_PARTICIPANTS, ()))
+
+
+def write(folder: Path, progress: Progress, state: ServerState, frozen: Frozen) -> ServerState:
+    """Replace the checkpoint. It gives the state that reads the participants' from the folder."""
+    store, names = state.participants, participant_files.names_of(state.participants)
+    if names:
+        store = participant_files.write_new(folder, store, _listed_files(folder))
     arrays: dict[str, Any] = {
         "round": progress.round,
         "tables": json.dumps({name: mark.size for name, mark in progress.tables.items()}),
         "table_checks": json.dumps({name: mark[1:] for name, mark in progress.tables.items()}),
         "columns": json.dumps(progress.columns),
-        "weights": weights,
-        "last_step": last_step,
+        "weights": state.weights,
+        "last_step": state.last_step,
+        _PARTICIPANTS: np.array(names, str),
     }
-    for owner, state in owned.items():
-        arrays.update({f"{owner}.{key}": values for key, values in state.items()})
+    if frozen.values:
+        arrays.update(frozen=list(frozen.values), frozen_checksum=frozen.checksum)
+    for owner, own in state.owned.items():
+        arrays.update({f"{owner}.{key}": values for key, values in own.items()})
     with replacing(folder / CHECKPOINT) as stream:
         np.savez(stream, **arrays)
+    participant_files.remove_others(folder, names)
+    return replace(state, participants=store)
+
+
+def tidy(folder: Path) -> None:
+    """Remove the participants' files that the checkpoint does not list."""
+    participant_files.remove_others(folder, _listed_files(folder))
+
+
+def frozen_file(frozen: Frozen) -> bytes:
+    stream = io.BytesIO()
+    np.savez(stream, *frozen.values.values(), keys=list(frozen.values))
+    return stream.getvalue()

@@ -7,10 +7,14 @@ import io
 import math
 import os
 import re
+import zipfile
+import zlib
 from contextlib import contextmanager
 from pathlib import Path
+from tokenize import TokenError
 from typing import TYPE_CHECKING, Any, BinaryIO, Iterable, Iterator, Sequence
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from layers.settings import InputError
@@ -20,6 +24,7 @@ if TYPE_CHECKING:
 
 LOCK = ".lock"
 PARTIAL = ".partial"
+_DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, KeyError, EOFError, TypeError, TokenError)
 
 
 @contextmanager
@@ -34,6 +39,16 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def stored_arrays(path: Path, remedy: str = "") -> Iterator[Any]:
+    """An .npz file of a run's. What goes wrong in the block is put down to the file."""
+    try:
+        with path.open("rb") as stream, np.load(stream) as stored:
+            yield stored
+    except _DAMAGE as error:
+        raise InputError(f"{path}: cut off or damaged ({error}){remedy}") from error
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:

@@ -16,9 +16,11 @@ from fedcaffe.methods.attacks.adversaries import ADVERSARIES
 from fedcaffe.methods.attacks.base import Adversary
 from fedcaffe.methods.attacks.sending import SENDINGS
 from fedcaffe.methods.attacks.training import TRAININGS
+from fedcaffe.methods.clients import CLIENTS
 from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.methods.optimizers import OPTIMIZERS
 from fedcaffe.methods.rates import RATE_SCHEDULES
+from fedcaffe.methods.repairs import REPAIRS
 from fedcaffe.nets.graph import MODULE, blob_name
 from fedcaffe.runs.resolved import flat_settings
 from fedcaffe.simulation.setup import Simulation
@@ -43,6 +45,8 @@ _SETTINGS: dict[str, type[Settings]] = {
 }
 _CHOICES: dict[str, Mapping[str, type[Choice]]] = {
     "Defences (`defence.name`)": DEFENCES,
+    "Clients (`client`)": CLIENTS,
+    "Repairs (`repair`)": REPAIRS,
     "Triggers (`layers.poison.trigger.name`)": TRIGGERS,
     "Attackers' training (`attack.training.name`)": TRAININGS,
     "What attackers send (`attack.sending.name`)": SENDINGS,

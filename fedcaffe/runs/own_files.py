@@ -14,13 +14,17 @@ from layers.user_code import installed
 from layers.user_code.finder import Source
 from layers.user_code.reads import changed_files, checksum
 
-_WITH_OPTIONS = ("model.", "defence.", "attack.method.", "attack.sending.", "server_optimizer.")
+_WITH_OPTIONS = tuple(
+    "model. defence. client. repair. attack.method. attack.sending. server_optimizer.".split()
+)
 _NOT_PLUGINS = ("model.name", ".dataset")
 
 
 def _named_modules(settings: Mapping[str, Any]) -> dict[str, str]:
     """By the key that names it, each module that the flat settings name as `module:member`."""
     chosen = {key: each for key, each in settings.items() if key.endswith((".name", ".dataset"))}
+    if "defence.0.name" in chosen:
+        del chosen["defence.name"]  # It only joins the entries' names.
     for index, training in enumerate(settings.get("attack.training") or ()):
         chosen[f"attack.training.{index}"] = training.get("name")
     return {key: str(name).partition(":")[0] for key, name in chosen.items() if ":" in str(name)}

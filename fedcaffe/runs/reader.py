@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedcaffe.config import formats
+from fedcaffe.config import formats, migration
 from fedcaffe.runs.checkpoint import Mark, Progress, read_progress
 from fedcaffe.runs.files import as_frame, as_rows, read_cells
 from fedcaffe.runs.lifespan import Lifespan, lifespan_of
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 FINAL = "final.caffemodel"
+UNREPAIRED = "unrepaired_final.caffemodel"
 FINAL_STATE = "final.pt"
 REPORT = "report.html"
 UPDATES = "updates"
@@ -42,7 +43,7 @@ class Run:
     @property
     def settings(self) -> dict[str, Any]:
         """Every resolved setting, under its dotted key."""
-        return formats.upgraded(self.info)
+        return migration.flat_settings(self.info)
 
     def table(self, name: str) -> list[dict[str, Any]]:
         """A table by its name, with or without `.csv`."""

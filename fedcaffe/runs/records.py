@@ -6,6 +6,7 @@ from typing import Any, Dict, List, Sequence
 
 import numpy as np
 
+from fedcaffe.methods.clients.calls import is_personal
 from fedcaffe.runs import reference_tables
 from fedcaffe.runs.files import csv_bytes
 from fedcaffe.simulation.aggregation import Decision
@@ -18,6 +19,7 @@ from layers.triggers import WHOLE
 Rows = Dict[str, List[List[Any]]]
 
 METRICS = "metrics.csv"
+REPAIR = "repair.csv"
 DEFENCE_HEADER = ["round", "attackers_stopped", "honest_wronged", "seconds"]
 
 
@@ -29,6 +31,8 @@ def headers(simulation: Simulation, added: Sequence[str] = ()) -> dict[str, list
         "defence.csv": DEFENCE_HEADER,
         "warnings.csv": ["round", "warning"],
     }
+    if simulation.experiment.repair:
+        tables[REPAIR] = ["round", "model", *measures(simulation, None)]
     return {**tables, **reference_tables.HEADERS} if simulation.experiment.reference_csv else tables
 
 
@@ -60,13 +64,24 @@ def rows(simulation: Simulation, outcome: Outcome, scores: Scores | None, second
     return tables
 
 
+def repair_rows(
+    simulation: Simulation, round: int, before: Scores, after: Scores
+) -> list[list[Any]]:
+    scored = {"unrepaired": before, "repaired": after}
+    return [[round, name, *measures(simulation, each).values()] for name, each in scored.items()]
+
+
 def measures(simulation: Simulation, scores: Scores | None) -> dict[str, float | None]:
     parts = measured_parts(simulation) or [WHOLE]
     success = ["attack_success" + f"_{part}" * (part != WHOLE) for part in parts]
     names = ["accuracy", "loss", "target_accuracy", *success]
+    if is_personal(simulation.experiment.client):
+        names += ["global_accuracy", "global_attack_success"]
     if scores is None:
         return dict.fromkeys(names)
     tallies = [scores.target_class, *map(scores.triggered.get, parts)]
+    if scores.of_global:
+        tallies += [scores.of_global.clean, scores.of_global.triggered.get(WHOLE)]
     rates = [tally.rate if tally else None for tally in tallies]
     return dict(zip(names, [scores.clean.rate, scores.clean.loss, *rates]))
 
@@ -77,8 +92,7 @@ def _participants(simulation: Simulation, outcome: Outcome) -> list[list[Any]]:
     for id in sent.ids:
         steps = np.concatenate([trace for task, trace in outcome.traces if task.participant == id])
         losses.append(float(np.average(steps[:, 0], weights=steps[:, 2])))
-    scores = decision.state.get("score", np.zeros(0))
-    scores = scores if scores.shape == sent.ids.shape else np.full(len(sent.ids), np.nan)
+    scores = np.full(len(sent.ids), np.nan) if decision.scores is None else decision.scores
     columns = [
         sent.ids.tolist(),
         sent.striking.astype(int).tolist(),

@@ -47,7 +47,7 @@ def rows(
             local_epoch = (task.round - 1) * task.epochs + epoch
             row = [name_of(task.participant), local_epoch, task.round, epoch, *_cells(tally)]
             tables["train_result.csv"].append(row)
-    third = decision.state.get("score", decision.distances)
+    third = decision.distances if decision.scores is None else decision.scores
     names = list(map(name_of, outcome.sent.ids.tolist()))
     tables["weight_result.csv"] = [names, decision.participant_weights.tolist(), third.tolist()]
     if scores is not None:

@@ -11,8 +11,15 @@ from google.protobuf import json_format, text_format
 
 from fedcaffe.config import feed
 from fedcaffe.config.first_defaults import changed_values
-from fedcaffe.config.overrides import flattened
-from fedcaffe.config.project import EXPERIMENT, FILE_SETTINGS, ProjectFiles, read_project
+from fedcaffe.config.formats import FROZEN
+from fedcaffe.config.overrides import flattened, merge, nested
+from fedcaffe.config.project import (
+    EXPERIMENT,
+    FILE_OPTIONS,
+    ProjectFiles,
+    file_settings,
+    read_project,
+)
 from fedcaffe.config.recorded import recorded_in
 from fedcaffe.config.roles import Role, without
 from fedcaffe.config.rule_versions import rule_versions
@@ -20,8 +27,10 @@ from fedcaffe.nets.graph import blob_name
 from fedcaffe.nets.prototxt import to_text
 from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
 from fedcaffe.nets.workload import Side
+from fedcaffe.runs.checkpoint import frozen_file
 from fedcaffe.runs.own_files import module_checksums, own_modules
 from fedcaffe.simulation.setup import Simulation
+from fedcaffe.simulation.start import frozen_file_of
 from layers.batches import DataSettings
 from layers.poison import PoisonSettings
 from layers.settings import Settings, validate
@@ -29,6 +38,9 @@ from layers.user_code.reads import checksum
 
 SOLVER = "solver.prototxt"
 _NET = "train_val.prototxt"
+_WHERE = ("root", "caffe", "top_folders_are_classes")
+"""How the data is found does not matter; its checksum does."""
+RUN_FILES = (SOLVER, _NET, EXPERIMENT)
 
 
 def stored_project(
@@ -56,13 +68,17 @@ def resolved_files(simulation: Simulation) -> dict[str, bytes]:
             feed.write_param_str(layer, values)
     experiment = project.experiment.model_dump(mode="json")
     # Left open, so that they also follow a repeat with other settings. run.json has the values.
-    experiment["defence"].update(dict.fromkeys(simulation.derived))
+    experiment = merge(experiment, nested(dict.fromkeys(simulation.derived)))
+    if simulation.workload.frozen.values:
+        files[FROZEN] = frozen_file(simulation.workload.frozen)
     if experiment["weights"]:
+        start = Path(experiment["weights"])
+        beside = frozen_file_of(start) if start.suffix == ".npz" else None
+        if beside and beside.read_bytes() != files.get(FROZEN):
+            files[f"initial_{FROZEN}"] = beside.read_bytes()
         experiment["weights"] = taken_along(experiment["weights"], "initial")
-    for name, stem in FILE_SETTINGS.items():
-        owner, _, key = name.partition(".")
-        if experiment[owner].get(key):
-            experiment[owner][key] = taken_along(experiment[owner][key], stem)
+    for options, key, stem in file_settings(experiment):
+        options[key] = taken_along(options[key], stem)
     method = project.experiment.attack.method
     if method.defaults or method.single_shot_defaults:
         experiment["attack"]["defaults"] = False  # These files have them, with any changes.
@@ -106,9 +122,8 @@ def _layer_settings(layer: Message, where: str, sparse: bool) -> Any:
     for kind, settings in ((feed.DATA, DataSettings), (feed.POISON, PoisonSettings)):
         if feed.is_ours(layer, kind):
             checked = validate(settings, feed.read_param_str(layer, where), where)
-            # Where the data is does not matter; its checksum does.
             values = _plain(checked, sparse)
-            return {key: values[key] for key in values if key not in ("root", "caffe")}
+            return {key: values[key] for key in values if key not in _WHERE}
     if sparse:  # Versions of protobuf print one float32 with more or fewer digits.
         return layer.SerializeToString(deterministic=True).hex()
     return text_format.MessageToString(layer, as_one_line=True, as_utf8=True)
@@ -128,6 +143,9 @@ def _written_settings(project: ProjectFiles, sparse: bool = False) -> dict[str, 
         solver = project.solver.SerializeToString(deterministic=True).hex()
         layers = {**layers, "in order": list(layers)}
     written = {**_plain(project.experiment, sparse), "solver": solver, "layers": layers}
+    if isinstance(entries := written.get("defence"), list):
+        name = " then ".join(entry["name"] for entry in entries)
+        written["defence"] = {"name": name, **{str(n): entry for n, entry in enumerate(entries)}}
     return {**flattened(written), **rule_versions(project.experiment)}
 
 
@@ -144,6 +162,7 @@ def flat_settings(project: ProjectFiles, sparse: bool = False) -> dict[str, Any]
     """
     settings = _written_settings(project, sparse)
     for key, value in settings.items():
-        if value and (key in ("weights", *FILE_SETTINGS) or key.endswith(".trigger.image")):
+        is_option = key.startswith(("attack.", "defence.")) and key.split(".")[-1] in FILE_OPTIONS
+        if value and (key == "weights" or is_option or key.endswith(".trigger.image")):
             settings[key] = checksum(Path(value).read_bytes())
     return {**settings, **module_checksums(project, settings)}

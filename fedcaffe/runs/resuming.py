@@ -10,6 +10,7 @@ from typing import Any, Collection, Mapping, Sequence
 
 from google.protobuf import text_format
 
+from fedcaffe.config import migration
 from fedcaffe.config.first_defaults import first_defaults
 from fedcaffe.config.formats import is_run
 from fedcaffe.config.project import ProjectFiles
@@ -22,7 +23,7 @@ from fedcaffe.runs.files import csv_bytes, read_cells
 from fedcaffe.runs.own_files import require_same_files
 from fedcaffe.runs.reader import FINAL, Run
 from fedcaffe.runs.resolved import SOLVER, flat_settings, stored_project
-from fedcaffe.simulation.fitting import lacks_fixed_cohort
+from fedcaffe.simulation.fitting import lacks_fixed_cohort, needing_fixed_cohort
 from fedcaffe.simulation.setup import Simulation
 from layers.settings import InputError
 
@@ -32,7 +33,7 @@ MAY_CHANGE = (Role.LENGTH, Role.REPORT)
 def refuse_lost_protocol(project: ProjectFiles, folder: Path) -> None:
     """Refuse a run whose defence is no longer allowed its drawn cohorts, with the way on."""
     if is_run(folder) and lacks_fixed_cohort(project):
-        run, name = Run(folder), project.experiment.defence.name
+        run, name = Run(folder), needing_fixed_cohort(project.experiment)
         if run.settings["defence.name"] == name and run.settings["cohort_mode"] != "fixed":
             fixed = ["--set", "cohort_mode=fixed", "--set", "attack.per_round=null"]
             raise InputError(_way_on(run, f"{name} needs a fixed cohort", fixed))
@@ -41,10 +42,11 @@ def refuse_lost_protocol(project: ProjectFiles, folder: Path) -> None:
 def check_resume(simulation: Simulation, folder: Path) -> tuple[Progress, dict[str, bytes]]:
     """The last whole round, and what each table held after it."""
     run = Run(folder)
+    if cause := migration.lost_rule(run.info, simulation.experiment, simulation.workload):
+        raise InputError(_way_on(run, cause))
     _check_settings(simulation, run)
     require_same_files(run, simulation.project, "give another --out")
     require_same_module(run, simulation)
-    _refuse_other_training(run, simulation)
     progress = checkpoint.read_progress(folder)
     if progress is None:
         if (folder / FINAL).is_file():
@@ -54,7 +56,7 @@ def check_resume(simulation: Simulation, folder: Path) -> tuple[Progress, dict[s
     last = simulation.roster.span(simulation.experiment.rounds)[-1]
     if last < progress.round:
         raise InputError(f"{folder}: has run {progress.round} rounds, more than {last}")
-    checkpoint.read_vectors(folder, simulation.workload)
+    checkpoint.read_state(folder, simulation)
     for name, header in tables.items():
         if name not in progress.tables:
             raise InputError(f"{folder / CHECKPOINT}: is another run's; it does not know {name}")
@@ -89,8 +91,9 @@ def _check_settings(simulation: Simulation, run: Run) -> None:
     project = stored_project(run.path)
     before, stored = run.settings, _as_stored(project)
     _refuse_other_rules(run, stored)
-    for key, value in first_defaults(type(project.experiment.defence)).items():
-        before.setdefault(f"defence.{key}", value)  # A user's subclass gains our new options too.
+    for key, defence in project.experiment.defences.items():
+        for option, value in first_defaults(type(defence)).items():
+            before.setdefault(f"{key}.{option}", value)  # A user's subclass gains our options too.
     now = _as_stored(simulation.project)
     if "origins" not in run.info:  # It knew only the modules that lay beside its files.
         found = only({**stored, **now}, Role.MODULES).keys()
@@ -116,15 +119,6 @@ def require_same_module(run: Run, simulation: Simulation) -> None:
             f"{run.path}: model {architecture.name} computes something else than the module that "
             "the run trained; give that one, or take its weights with --solver and --weights"
         )
-
-
-def _refuse_other_training(run: Run, simulation: Simulation) -> None:
-    """Refuse a run from before modules were recorded, if its module now trains in another way."""
-    architecture = simulation.workload.architecture
-    if architecture and "module" not in run.info:
-        was_traced = run.info.get("model", "").startswith("traced")
-        if architecture.gives_probabilities or (was_traced and architecture.why_not_traced):
-            raise InputError(_way_on(run, f"its model now runs {architecture.how_it_runs()}"))
 
 
 def _refuse_other_rules(run: Run, today: Mapping[str, Any]) -> None:

@@ -16,13 +16,16 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 import yaml
 
-from fedcaffe.config.formats import FORMAT, INFO
+from fedcaffe.config import migration
+from fedcaffe.config.formats import FORMAT, FROZEN, INFO
 from fedcaffe.config.own_code import model_call
 from fedcaffe.config.project import EXPERIMENT
 from fedcaffe.config.roles import Role, only
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.torch_files import serialized
 from fedcaffe.methods.attacks.calls import bears_on_scores
+from fedcaffe.methods.clients.calls import is_personal
+from fedcaffe.nets.workload import Workload
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.board import Board
 from fedcaffe.runs.checkpoint import Mark, Progress
@@ -36,9 +39,9 @@ from fedcaffe.runs.files import (
     write_atomically,
 )
 from fedcaffe.runs.own_files import files_read, own_modules
-from fedcaffe.runs.reader import FINAL, FINAL_STATE, REPORT, UPDATES, Run
+from fedcaffe.runs.reader import FINAL, FINAL_STATE, REPORT, UNREPAIRED, UPDATES, Run
 from fedcaffe.runs.records import METRICS
-from fedcaffe.runs.resolved import flat_settings, resolved_files
+from fedcaffe.runs.resolved import RUN_FILES, flat_settings, resolved_files
 from fedcaffe.runs.resuming import MAY_CHANGE, check_resume
 from fedcaffe.simulation.attack import sends_gradients
 from fedcaffe.simulation.setup import Simulation
@@ -49,7 +52,7 @@ from layers.user_code import trust
 from layers.yaml_text import read_mapping
 
 _EARLIER = "earlier_"
-_RESULTS = (REPORT, FINAL, FINAL_STATE)
+_RESULTS = (REPORT, FINAL, FINAL_STATE, UNREPAIRED)
 
 
 def set_aside(folder: Path) -> None:
@@ -63,6 +66,14 @@ def drop_set_aside(folder: Path) -> None:
     for name in _RESULTS:
         if (folder / name).is_file():
             (folder / f"{_EARLIER}{name}").unlink(missing_ok=True)
+
+
+def save_final(folder: Path, workload: Workload, weights: np.ndarray) -> None:
+    """Write the model that is kept. The `.caffemodel` comes last, as it marks a run as finished."""
+    if architecture := workload.architecture:
+        state = architecture.state_dict(workload.frozen.completed(weights))
+        write_atomically(folder / FINAL_STATE, serialized(state, folder / FINAL_STATE))
+    write_atomically(folder / FINAL, workload.caffemodel(weights))
 
 
 @contextmanager
@@ -86,6 +97,8 @@ class RunWriter:
     def __init__(self, simulation: Simulation, folder: Path) -> None:
         self.simulation, self.folder = simulation, folder
         self.round = 0
+        self.repaired: dict[int, np.ndarray] = {}
+        """The latest repaired model, under its round, so that the run's end need not repeat it."""
         self._marks: dict[str, Mark] = {}
         self._columns: tuple[str, ...] = ()
         self._board: Board | None = None
@@ -94,7 +107,7 @@ class RunWriter:
         scoring = [Role.TEST_IMAGES, Role.MEASURING, Role.BACKDOOR, Role.MODULES]
         if bears_on_scores(simulation.experiment.attack.method):
             scoring.append(Role.ADVERSARY)
-        self.measuring = repr(only(settings, *scoring))
+        self.measuring = repr([only(settings, *scoring), is_personal(simulation.experiment.client)])
         """The same for runs that share a warm-up, and give one model the same scores."""
         if (folder / INFO).is_file():
             self._reopen(settings)
@@ -119,7 +132,8 @@ class RunWriter:
             "attackers": [attacker.id for attacker in simulation.roster.attackers],
             "settings": settings,
         }
-        if simulation.experiment.defence.low_is_suspect:
+        defence = simulation.experiment.defence
+        if not isinstance(defence, list) and defence.low_is_suspect:
             self._info["low_is_suspect"] = True
         if any(names := simulation.source.dataset.arrays.names):
             self._info["names"] = names._asdict()
@@ -150,8 +164,10 @@ class RunWriter:
     def _allow(self, changed: dict[str, Any]) -> None:
         written = read_mapping(self.folder / EXPERIMENT)
         if {**written, **changed} != written:
+            self._upgrade()
+            written = read_mapping(self.folder / EXPERIMENT)
             # What the defence derived from the earlier length stays, in a repeat too.
-            defence = self.simulation.experiment.defence.model_dump(mode="json")
+            defence = self.simulation.experiment.model_dump(mode="json")["defence"]
             is_lengthened = written.get("rounds") != changed["rounds"]
             written["defence"] = defence if is_lengthened else written["defence"]
             text = yaml.safe_dump({**written, **changed}, sort_keys=False, allow_unicode=True)
@@ -159,6 +175,16 @@ class RunWriter:
         if {**self._info["settings"], **changed} != self._info["settings"]:
             self._info["settings"].update(changed)
             self._write_info()
+
+    def _upgrade(self) -> None:
+        """Put an older folder's files in today's format, before it gains anything new."""
+        if self._info["format"] == FORMAT:
+            return
+        files = resolved_files(self.simulation)
+        for name in (name for name in files if name in (*RUN_FILES, FROZEN)):
+            write_atomically(self.folder / name, files[name])
+        self._info.update(settings=migration.flat_settings(self._info), format=FORMAT)
+        self._write_info()
 
     def _write_info(self) -> None:
         write_atomically(self.folder / INFO, json.dumps(self._info, indent=1) + "\n")
@@ -173,8 +199,7 @@ class RunWriter:
     def state(self) -> ServerState:
         if not self.round:
             return ServerState.first(self.simulation)
-        vectors = checkpoint.read_vectors(self.folder, self.simulation.workload)
-        return ServerState(self.round, *vectors)
+        return checkpoint.read_state(self.folder, self.simulation)
 
     def note_engine(self, engine: Engine) -> str | None:
         """Record what runs it, and say so if earlier rounds ran on something else."""
@@ -192,6 +217,7 @@ class RunWriter:
     ) -> None:
         """Write a round's results, and the user's `own`. They count once `checkpoint` follows."""
         state, experiment = outcome.state, self.simulation.experiment
+        self._upgrade()
         set_aside(self.folder)
         self._add_columns([name for name in own if name not in self._columns])
         metrics = [*rows[METRICS][0], *map(own.get, self._columns)]
@@ -222,13 +248,14 @@ class RunWriter:
             padded = [row + [None] * len(names) for row in read_cells(self.folder / METRICS)[1:]]
             self._restore_tables({METRICS: csv_bytes([header, *padded])})
 
-    def checkpoint(self, state: ServerState) -> None:
+    def checkpoint(self, state: ServerState) -> ServerState:
+        """Make the recorded rounds count. It gives the state that no longer holds participants'."""
         for name in self._marks:
             with (self.folder / name).open("ab") as table:
                 os.fsync(table.fileno())
         self._note_reads()
         progress = Progress(state.round, self._marks, self._columns)
-        checkpoint.write(self.folder, progress, state.weights, state.last_step, state.owned)
+        return checkpoint.write(self.folder, progress, state, self.simulation.workload.frozen)
 
     def _note_reads(self) -> None:
         """Record the files that the user's code has read since the run began."""
@@ -241,11 +268,5 @@ class RunWriter:
             self._info["reads"] = reads
             self._write_info()
 
-    def save_final(self, weights: np.ndarray) -> None:
-        if architecture := self.simulation.workload.architecture:
-            state = serialized(architecture.state_dict(weights), self.folder / FINAL_STATE)
-            write_atomically(self.folder / FINAL_STATE, state)
-        self.save_model(FINAL, weights)
-
     def save_model(self, name: str, weights: np.ndarray) -> None:
-        write_atomically(self.folder / name, self.simulation.workload.layout.to_caffemodel(weights))
+        write_atomically(self.folder / name, self.simulation.workload.caffemodel(weights))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 
@@ -37,7 +37,10 @@ class Attackers:
         state: ServerState,
         round: int,
         ids: Sequence[int],
+        hooks: Mapping[int, Hook] | None = None,
     ) -> None:
+        """`hooks` are the defences' changes to training that strikers must obey."""
+        self._hooks = hooks or {}
         self._simulation, self._round = simulation, round
         self._settings = simulation.experiment.attack
         due = simulation.roster.strikers([round])
@@ -66,6 +69,11 @@ class Attackers:
         return state.owning(ADVERSARY, own)
 
     @property
+    def poisoning_rows(self) -> np.ndarray:
+        """A mask of those that train as the attack says, and not as the client does."""
+        return self.rows if self.stages else np.zeros_like(self.rows)
+
+    @property
     def go_in_turn(self) -> bool:
         return any(each.in_turn for stage in self.stages for each in stage.training or ())
 
@@ -83,8 +91,8 @@ class Attackers:
         simulation, trigger = self._simulation, self._trigger
         attacker, extra = self._strikers[honest.participant], stage.extra or simulation.extra_train
         task = simulation.roster.strike_task(self._round, attacker, extra, stage.epochs)
-        if honest.hook and simulation.experiment.defence.binds_attackers:
-            hook = replace(hook, parts=hook.parts + honest.hook.parts)
+        if binding := self._hooks.get(honest.participant):
+            hook = Hook(hook.parts + binding.parts)
         return replace(
             task,
             hook=hook if hook.parts else None,
@@ -117,6 +125,7 @@ class Attackers:
 
     def _caller_for(self, state: ServerState, stream: str) -> calls.Caller:
         experiment, workload = self._simulation.experiment, self._simulation.workload
+        *stages, rule = state.defences_in_force(experiment).values()
         context = AttackContext(
             self._round,
             workload.layout,
@@ -124,7 +133,7 @@ class Attackers:
             state.last_step,
             experiment.cohort_size,
             experiment.server_rate,
-            state.defence_in_force(experiment.defence),
+            rule,
             experiment.clip,
             keyed_random(experiment.seed, stream, self._round),
             network=self._network,
@@ -133,9 +142,10 @@ class Attackers:
             target=workload.poison.target if workload.poison else None,
             trigger=workload.poison.trigger if workload.poison else None,
             extra=self._simulation.extra_train,
+            stages=tuple(stages),
             input_std=self._input_std,
         )
-        return calls.Caller(context, strict=not experiment.format1)
+        return calls.Caller(context)
 
     def _input_std(self) -> np.ndarray:
         source = self._simulation.source
@@ -170,5 +180,4 @@ def sends_gradients(experiment: ExperimentSettings) -> bool:
     """Gradients that are only saved do not go through a user's `send`, which may keep a count."""
     attack = experiment.attack
     is_harmless = is_built_in(attack.sending) or calls.only_scales(attack.sending)
-    is_needed = experiment.defence.needs_gradients or experiment.format1
-    return is_needed or (is_harmless and is_built_in(attack.method))
+    return experiment.needs_gradients or (is_harmless and is_built_in(attack.method))

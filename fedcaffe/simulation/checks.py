@@ -17,6 +17,7 @@ from fedcaffe.nets.prototxt import NetFile, to_text
 from fedcaffe.nets.schema import TEST, TRAIN, Message
 from fedcaffe.nets.solver import Rule
 from fedcaffe.nets.spec import Spec, require
+from fedcaffe.nets.subsets import Frozen
 from fedcaffe.nets.table import MAX_BLOB_VALUES, refuse_other_sections
 from fedcaffe.nets.weights import Layout
 from fedcaffe.nets.workload import Side, Workload
@@ -56,8 +57,8 @@ def build_workload(project: ProjectFiles, engine: Engine) -> Workload:
         test = replace(test, graph=_sharing_weights(test.graph, train.graph))
     experiment, solver_text = project.experiment, to_text(project.solver)
     settings = experiment.precision, experiment.seed, project.code
-    ways = experiment.stack, experiment.kernels, architecture
-    return Workload(train, test, layout, rule, solver_text, poison, *settings, *ways)
+    ways = experiment.kernels, architecture
+    return Workload(train, test, Frozen.of(layout, {}), rule, solver_text, poison, *settings, *ways)
 
 
 def _only(net: NetFile, kind: str) -> int | None:
@@ -85,8 +86,7 @@ def _build_side(
         )
     data = _settings(net, data_index, DataSettings)
     poison = None if poison_index is None else _settings(net, poison_index, PoisonSettings)
-    if not project.experiment.format1:
-        _refuse_unread_fields(net, phase)
+    _refuse_unread_fields(net, phase)
     source = Source(data, training=phase == TRAIN)
     if poison_index is not None and poison and isinstance(poison.trigger, Features):
         trigger = poison.trigger.by_index(source.dataset.arrays.names.columns)

@@ -11,46 +11,62 @@ from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.tasks import Task
 from fedcaffe.methods.attacks.base import Sending
-from fedcaffe.methods.attacks.sending import Bounded, Plain, Replace, Scale
-from fedcaffe.methods.defences import ON_DEVICE
+from fedcaffe.methods.defences.base import Defence
 from fedcaffe.methods.training import Hook
 from fedcaffe.simulation.attack import Attackers
+from fedcaffe.simulation.clients import Clients
 from fedcaffe.simulation.local import LocalTraining
 from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.state import ServerState, Submissions
+from layers.plugins import is_built_in
 
 
 class Cohort(NamedTuple):
     sent: Submissions
     traces: list[tuple[Task, np.ndarray]]
     state: ServerState
-    """With what the adversary has learned."""
+    """With what the adversary has learned, and what the participants keep."""
     unmoved: list[slice]
     """The spans of weights that nobody's training has moved, and that nothing else may move."""
 
 
+class Hooks(NamedTuple):
+    """The defences' changes to local training, by participant."""
+
+    honest: Mapping[int, Hook] = {}
+    striking: Mapping[int, Hook] = {}
+    """Those of the defences that bind attackers too."""
+
+
 def train_cohort(
-    simulation: Simulation, engine: Engine, state: ServerState, hooks: Mapping[int, Hook]
+    simulation: Simulation, engine: Engine, state: ServerState, hooks: Hooks
 ) -> Cohort:
-    """`hooks` are the defence's, for those that obey it."""
-    experiment, roster = simulation.experiment, simulation.roster
+    experiment, roster, layout = (
+        simulation.experiment,
+        simulation.roster,
+        simulation.workload.layout,
+    )
     span = roster.span(state.round + 1)
     ids = roster.cohort(span)
-    reads_gradients = experiment.defence.needs_gradients or experiment.save_updates
+    reads_gradients = experiment.needs_gradients or experiment.save_updates
     wants_gradients = reads_gradients and span[0] > experiment.warmup.rounds
     total: Submissions | None = None
     traces = []
-    unmoved = list(simulation.workload.layout.resting)
+    unmoved = [layout.entries[key].span for key in layout.resting]
     for round in span:
-        attackers = Attackers(simulation, engine, state, round, ids)
+        attackers = Attackers(simulation, engine, state, round, ids, hooks.striking)
         state = attackers.plan(state)
         tasks = []
         for row, id in enumerate(ids):
             start = None if total is None else state.weights + total.updates[row]
-            task = replace(roster.honest_task(round, id), hook=hooks.get(id))
+            task = replace(roster.honest_task(round, id), hook=hooks.honest.get(id))
             tasks.append(replace(task, gradients=wants_gradients, start=start))
-        local = LocalTraining(engine, state.weights, simulation.workload.layout.parameters)
-        trained = local.of_cohort(tasks, attackers, _stays_on_device(experiment, attackers.sending))
+        clients = Clients(simulation, state, tasks)
+        tasks = clients.first_tasks(following=~attackers.poisoning_rows)
+        on_device = _stays_on_device(experiment, attackers.sending) and not clients.needs_host
+        local = LocalTraining(engine, state.weights, layout.parameters)
+        trained = local.of_cohort(tasks, attackers, on_device)
+        state = clients.finish(trained, local.train)
         traces += local.traces
         unmoved = [span for span in unmoved if not trained.updates[:, span].any()]
         sent = Submissions(round, np.array(ids), attackers.rows, trained.updates, trained.gradients)
@@ -58,7 +74,24 @@ def train_cohort(
         attackers.send(sent)
         total = sent if total is None else _added(sent, total)
     assert total is not None
-    return Cohort(total, traces, state, [*unmoved, *simulation.workload.layout.fixed])
+    return Cohort(total, traces, state, unmoved)
+
+
+def honest_updates(simulation: Simulation, engine: Engine, state: ServerState) -> np.ndarray:
+    """What the next cohort would send if nobody struck, and no defence changed its training."""
+    roster, layout = simulation.roster, simulation.workload.layout
+    span = roster.span(state.round + 1)
+    ids = roster.cohort(span)
+    updates = np.zeros((len(ids), layout.size), np.float32)
+    for round in span:
+        tasks = [roster.honest_task(round, id) for id in ids]
+        tasks = [replace(task, start=state.weights + row) for task, row in zip(tasks, updates)]
+        clients = Clients(simulation, state, tasks)
+        local = LocalTraining(engine, state.weights, layout.parameters)
+        trained = local.train(clients.first_tasks(following=np.ones(len(ids), bool)))
+        clients.finish(trained, local.train)
+        updates += trained.updates
+    return updates
 
 
 def _added(sent: Submissions, earlier: Submissions) -> Submissions:
@@ -70,9 +103,9 @@ def _added(sent: Submissions, earlier: Submissions) -> Submissions:
 
 def _stays_on_device(experiment: ExperimentSettings, sending: Sending) -> bool:
     """Whether everything that reads the round's updates can read them there."""
+    readers: list[Defence | Sending] = [*experiment.defences.values(), sending]
     return (
-        type(experiment.defence) in ON_DEVICE
-        and type(sending) in (Plain, Scale, Replace, Bounded)
+        all(is_built_in(reader) and reader.reads_on_device for reader in readers)
         and experiment.local_rounds == 1
         and not experiment.save_updates
     )

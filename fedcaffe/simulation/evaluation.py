@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -12,9 +12,12 @@ from fedcaffe.engines.tasks import Request
 from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.logits import NO_CLASS, predictions
 from fedcaffe.simulation.attack import current_test_set, current_trigger
+from fedcaffe.simulation.own_models import ANY_CLASS, OwnLogits, OwnModel
 from fedcaffe.simulation.scores import Scores, Tally
 from fedcaffe.simulation.setup import Simulation
 from layers.triggers import WHOLE
+
+Logits = Callable[[np.ndarray, Sequence[Request]], "list[np.ndarray]"]
 
 
 def measured_parts(simulation: Simulation) -> list[int]:
@@ -43,8 +46,12 @@ def evaluate(
     weights: np.ndarray,
     adversary: MethodState | None = None,
     voters: Iterable[np.ndarray] = (),
+    own_model: OwnModel | None = None,
 ) -> Scores:
-    """With the trigger, or the attackers' own test images, as the adversary's state has them."""
+    """Score a model, with the trigger or the test images that the adversary's state gives.
+
+    With `own_model`, each image is scored by the model of the participant that it is dealt to.
+    """
     labels, poison = simulation.test_source.labels, simulation.workload.poison
     indices = measured_images(simulation)
     trigger = current_trigger(simulation, adversary or {})
@@ -61,7 +68,13 @@ def evaluate(
         Request(indices[~counts]),
     ]
     requests += [Request(own_test.images)] if own_test else []
-    logits = _voted(engine, voters, requests) or engine.logits(weights, requests)
+    logits_of: Logits = engine.logits
+    if own_model:
+        classes = [labels[indices[counts]], labels[indices[~counts]]]
+        # The attackers' own images have only the label that is wanted for them.
+        classes += [np.full(len(own_test.labels), ANY_CLASS)] if own_test else []
+        logits_of = OwnLogits(simulation, engine, own_model, classes)
+    logits = _voted(logits_of, voters, requests) or logits_of(weights, requests)
     (clean, *triggered), (rest,), *of_own = logits
     truth = labels[np.concatenate([indices[counts], indices[~counts]])]
     target = poison.target if poison else None
@@ -72,12 +85,12 @@ def evaluate(
 
 
 def _voted(
-    engine: Engine, voters: Iterable[np.ndarray], requests: Sequence[Request]
+    logits_of: Logits, voters: Iterable[np.ndarray], requests: Sequence[Request]
 ) -> list[np.ndarray]:
     """The logarithm of each class's votes, with half a vote more so that the loss is finite."""
     counts: list[Any] = []
     for weights in voters:
-        votes = [_votes(logits) for logits in engine.logits(weights, requests)]
+        votes = [_votes(logits) for logits in logits_of(weights, requests)]
         counts = [count + more for count, more in zip(counts, votes)] if counts else votes
     return [np.log(count + 0.5) for count in counts]
 

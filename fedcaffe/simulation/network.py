@@ -13,6 +13,7 @@ from fedcaffe.methods.network import Network, as_examples, as_images
 from fedcaffe.methods.training import Hook, Prepared
 from fedcaffe.nets.gradients import refuse_gradients_below
 from fedcaffe.nets.spec import require
+from fedcaffe.nets.subsets import Subset
 from fedcaffe.simulation.setup import Simulation
 from layers.poison import PoisonSettings
 
@@ -106,3 +107,35 @@ class EngineNetwork(Network):
         inspection = Inspection(images, values, poison=self._poison, **backward)
         found = dict(zip(values, self._engine.inspect(self._weights(weights), inspection)))
         return {tap: found[self._side.value_of(tap)] for tap in taps}
+
+
+class SharedNetwork(Network):
+    """A network on the tensors that participants send. The others stay as in `weights`."""
+
+    def __init__(self, network: Network, shared: Subset, weights: np.ndarray) -> None:
+        self._network, self._shared, self._weights = network, shared, weights
+        self.image_shape, self.classes = network.image_shape, network.classes
+
+    def logits(self, weights: np.ndarray, images: np.ndarray) -> np.ndarray:
+        return self._network.logits(self._whole(weights), images)
+
+    def forward(self, weights: np.ndarray, *given: Any, **named: Any) -> Mapping[str, np.ndarray]:
+        return self._network.forward(self._whole(weights), *given, **named)
+
+    def backward(self, weights: np.ndarray, *given: Any, **named: Any) -> Mapping[str, np.ndarray]:
+        return self._network.backward(self._whole(weights), *given, **named)
+
+    def input_gradient(self, weights: np.ndarray, *given: Any, **named: Any) -> np.ndarray:
+        return self._network.input_gradient(self._whole(weights), *given, **named)
+
+    def train(self, weights: np.ndarray, *given: Any, **named: Any) -> np.ndarray:
+        return self._shared.taken_from(self._network.train(self._whole(weights), *given, **named))
+
+    def gradient(self, weights: np.ndarray, *given: Any, **named: Any) -> np.ndarray:
+        gradient = self._network.gradient(self._whole(weights), *given, **named)
+        return self._shared.taken_from(gradient)  # It ends with the parameters, and so does this.
+
+    def _whole(self, given: np.ndarray) -> np.ndarray:
+        weights, size = np.asarray(given, np.float32), self._shared.layout.size
+        require(weights.shape == (size,), f"weights must be {size} values, not {weights.shape}")
+        return self._shared.put_in(weights, self._weights)

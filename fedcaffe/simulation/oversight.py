@@ -28,7 +28,9 @@ class Oversight:
         self._simulation, self._engine, self._watch = simulation, engine, Watch()
         experiment, poison = simulation.experiment, simulation.workload.poison
         plugins = {
-            "defence": experiment.defence,
+            **experiment.defences,
+            "client": experiment.client,
+            "repair": experiment.repair,
             "server_optimizer": experiment.server_optimizer,
             "rate_schedule": experiment.rate_schedule,
             "attack.method": experiment.attack.method,
@@ -46,8 +48,11 @@ class Oversight:
             noted.setdefault(_HIDDEN, np.array(path))
         experiment = self._simulation.experiment
         is_defended = outcome.state.round > experiment.warmup.rounds
-        if is_defended and isinstance(experiment.defence, Indicator):
-            noted[_DROPPING] = np.array(self._rounds_that_dropped_most(outcome))
+        for defence, own in zip(experiment.defences.values(), outcome.decision.states):
+            if is_defended and isinstance(defence, Indicator):
+                is_dropped = own.get("score", np.zeros(1)) >= defence.threshold
+                count = self._rounds_that_dropped_most(outcome, defence.name, is_dropped.mean())
+                noted[_DROPPING] = np.array(count)
         return outcome.state.owning(SERVER, noted) if noted else outcome.state
 
     def _hidden_state(self) -> str | None:
@@ -65,10 +70,10 @@ class Oversight:
         changed = own.changed + [path for each in habits for path in each.findings.changed]
         return changed[0] if changed else None
 
-    def _rounds_that_dropped_most(self, outcome: Outcome) -> int:
+    def _rounds_that_dropped_most(self, outcome: Outcome, name: str, dropped: float) -> int:
         """Count them, and stop a run in which Indicator leaves out most of every cohort."""
         stopped, is_honest = outcome.decision.stopped, ~outcome.sent.striking
-        if not (is_honest.any() and min(stopped.mean(), stopped[is_honest].mean()) > 0.5):
+        if not (is_honest.any() and min(dropped, stopped[is_honest].mean()) > 0.5):
             return 0
         simulation = self._simulation
         count = int(outcome.state.of(SERVER).get(_DROPPING, 0)) + 1
@@ -76,7 +81,7 @@ class Oversight:
         is_every_round = count * simulation.experiment.local_rounds >= outcome.state.round - first
         if count >= (_FROM_THE_START if is_every_round else _AT_ANY_TIME):
             raise RunError(
-                f"{simulation.experiment.defence.name} has dropped most honest participants in "
+                f"{name} has dropped most honest participants in "
                 f"each of {count} rounds, so it tells nobody apart: their training does not erase "
                 "the planted task. Start a run that plants it less deeply (fewer defence.epochs, "
                 "more defence.images, a larger defence.weight), or that has more local_epochs"

@@ -8,6 +8,8 @@ from typing import Sequence
 from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.engines.machine import address_space_left, available_bytes, cores
 from fedcaffe.methods.attacks.sending import Plain
+from fedcaffe.methods.clients.calls import keeps_state
+from fedcaffe.methods.defences.base import Defence
 from fedcaffe.methods.defences.clustering import DeepSight
 from fedcaffe.methods.defences.similarity import FoolsGold
 from fedcaffe.nets.workload import Workload
@@ -17,38 +19,39 @@ from layers.settings import InputError
 USE_LESS = "lower --workers, the cohort, the batch size or the net's size"
 _INTERPRETER_BYTES = 300 * 2**20
 _VECTORS = 18
+_FROZEN_COPIES = 4
 _PAIRWISE_TABLES = 10
+_CLIENT_MATRICES = 5
 
 
 def round_bytes(workload: Workload, experiment: ExperimentSettings) -> int:
     """The driver's arrays at a round's peak."""
-    cohort, defence, attack = experiment.cohort_size, experiment.defence, experiment.attack
-    kinds = 2 if defence.needs_gradients or experiment.save_updates else 1
+    cohort, attack = experiment.cohort_size, experiment.attack
+    defences = list(experiment.defences.values())
+    kinds = 2 if experiment.needs_gradients or experiment.save_updates else 1
     # Each is how many matrices of updates exist at once, at one stage of the round.
-    collecting = 2 * kinds
+    collecting = 2 * kinds + _CLIENT_MATRICES * keeps_state(experiment.client)
     sending = 0
     if (
         attack.count or attack.share
     ):  # Copies of the honest rows and the strikers', and arithmetic on them.
         sending = kinds + (1 if isinstance(attack.sending, Plain) else 4)
-    # Beside what was sent: the rows that are finite, a user's own copy, and what is saved.
-    aggregating = kinds * (2 + 2 * (not is_built_in(defence)) + experiment.save_updates)
+    # Beside what was sent: the finite rows, a user's own copy, what is saved, and each stage's.
+    is_copied = not all(map(is_built_in, defences))
+    aggregating = kinds * (2 + 2 * is_copied + experiment.save_updates + len(defences) - 1)
     carried = 2 * kinds + 2 if experiment.local_rounds > 1 else 0
     matrices = max(max(collecting, sending) + carried, aggregating)
     updates = 4 * workload.layout.size * (matrices * cohort + _VECTORS)
-    return updates + 8 * _PAIRWISE_TABLES * cohort**2 + _defence_bytes(workload, experiment)
+    own = sum(_defence_bytes(defence, workload, cohort) for defence in defences)
+    return updates + 8 * _PAIRWISE_TABLES * cohort**2 + own
 
 
-def _defence_bytes(workload: Workload, experiment: ExperimentSettings) -> int:
-    defence, cohort = experiment.defence, experiment.cohort_size
+def _defence_bytes(defence: Defence, workload: Workload, cohort: int) -> int:
     if not isinstance(defence, (FoolsGold, DeepSight)):
         return 0
     last_layer = 8 * math.prod(workload.layout.output_layer()[0].shape)
     if isinstance(defence, FoolsGold):
-        remembered = (
-            min(workload.train.data.participants, cohort * experiment.rounds) * defence.memory
-        )
-        return last_layer * 3 * (remembered + cohort)
+        return last_layer * 4 * cohort
     an_image = 16 * math.prod(workload.test.image_shape) + 40 * cohort * workload.test.classes
     return last_layer * 2 * cohort + defence.images * an_image
 
@@ -59,9 +62,10 @@ def needs(
     """Bytes for the driver, and for each worker."""
     training = 8 * 4 * workload.layout.size + 2 * workload.train.activation_bytes()
     working = training + workload.test.activation_bytes()
+    frozen = _FROZEN_COPIES * 4 * (workload.frozen.whole.size - workload.layout.size)
     return (
-        _INTERPRETER_BYTES + round_bytes(workload, experiment),
-        _INTERPRETER_BYTES + (8 * 4 * workload.layout.size if on_gpu else working),
+        _INTERPRETER_BYTES + frozen + round_bytes(workload, experiment),
+        _INTERPRETER_BYTES + frozen + (8 * 4 * workload.layout.size if on_gpu else working),
     )
 
 
@@ -80,7 +84,9 @@ def worker_count(
     available = available_bytes()
     fitting = max((available - driver) // worker, 1)
     count = asked or len(gpus or ()) or min(cores(), most, fitting)
-    advice = USE_LESS + ", or defence.images" * isinstance(experiment.defence, DeepSight)
+    advice = USE_LESS
+    if any(isinstance(defence, DeepSight) for defence in experiment.defences.values()):
+        advice += ", or defence.images"
     if driver - _INTERPRETER_BYTES > address_space_left():
         raise InputError(
             f"the run needs about {driver / 2**30:,.1f} GiB of memory in one process, which is "

@@ -14,7 +14,6 @@ from fedcaffe.nets.spec import require
 from fedcaffe.nets.workload import Workload
 from layers.batches import ROOT_SET, Examples, Holding
 from layers.draws import keyed_random
-from layers.plugins import calling
 from layers.settings import InputError, suggest
 from layers.triggers import WHOLE
 
@@ -61,13 +60,6 @@ class Roster:
             workload.rule.lr_policy != "poly" or most <= workload.rule.max_iter,
             f"lr_policy 'poly' reaches zero at max_iter, and a participant takes {most} steps",
         )
-        require(
-            workload.train.data.holdout or not experiment.defence.needs_root_set,
-            f"{experiment.defence.name} needs a root set: set "
-            f"layers.{workload.train.data_layer.name}.holdout, to 100 for example",
-        )
-        with calling(experiment.defence, "check_net"):
-            experiment.defence.check_net(workload.layout, workload.test.classes)
 
     def name_of(self, id: int) -> int | str:
         return self._names[id] if self._names else id
@@ -207,6 +199,15 @@ class Roster:
         return sorted(list(candidates)[: experiment.cohort])
 
     @property
+    def eligible_count(self) -> int:
+        """How many participants may be in a cohort."""
+        return len(self._eligible)
+
+    def honest_ids(self) -> np.ndarray:
+        """Those of them that are no attackers."""
+        return np.setdiff1d(self._eligible, [attacker.id for attacker in self.attackers])
+
+    @property
     def is_fixed(self) -> bool:
         """Whether every round has the same cohort."""
         return len(self._eligible) == self.experiment.cohort_size
@@ -231,20 +232,19 @@ class Roster:
 
     def _steps(self, images: int, epochs: int) -> int:
         batches, iter_size = self._batches(images), self.workload.rule.iter_size
-        if self.experiment.format1:  # Each step took `iter_size` batches, however few there were.
-            return math.ceil(batches * epochs / iter_size)
         return math.ceil(batches / iter_size) * epochs
 
     def _task(self, round: int, participant: int, images: int, epochs: int) -> Task:
-        batches = None if self.experiment.format1 else self._batches(images)
+        batches = self._batches(images)
         steps, factor = self._steps(images, epochs), self.rate_factor(round)
         return Task(round, participant, steps, epochs, epoch_batches=batches, rate_factor=factor)
 
     def rate_factor(self, round: int) -> float:
         return self.experiment.rate_schedule.at(round)
 
-    def honest_task(self, round: int, participant: int) -> Task:
-        return self._task(round, participant, self.sizes[participant], self.experiment.local_epochs)
+    def honest_task(self, round: int, participant: int, epochs: int | None = None) -> Task:
+        epochs = epochs or self.experiment.local_epochs
+        return self._task(round, participant, self.sizes[participant], epochs)
 
     def strike_task(
         self,

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from fedcaffe.engines.engine import Engine
+from fedcaffe.methods.clients.calls import is_personal
+from fedcaffe.simulation.clients import own_model
 from fedcaffe.simulation.cohort import train_cohort
+from fedcaffe.simulation.evaluation import evaluate
+from fedcaffe.simulation.scores import Scores
 from fedcaffe.simulation.server import Server
 from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.state import Outcome, ServerState
+from fedcaffe.simulation.state import ADVERSARY, Outcome, ServerState
 
 
 def run_round(simulation: Simulation, engine: Engine, state: ServerState) -> Outcome:
@@ -33,3 +38,17 @@ def run_round(simulation: Simulation, engine: Engine, state: ServerState) -> Out
 def final_weights(simulation: Simulation, engine: Engine, state: ServerState) -> np.ndarray:
     """The model that is scored and saved."""
     return Server(simulation, engine, state.round).finalize(state)
+
+
+def scores_of(simulation: Simulation, engine: Engine, state: ServerState) -> Scores:
+    """Score the state's weights. Under a personal client, score the participants' own models."""
+    server, adversary = Server(simulation, engine, state.round), state.of(ADVERSARY)
+    with simulation.drawing("scores", state.round):
+        scores = evaluate(simulation, engine, state.weights, adversary, server.voters(state))
+        if not is_personal(simulation.experiment.client):
+            return scores
+        if state.round <= simulation.experiment.warmup.rounds:
+            return replace(scores, of_global=scores)
+        voters, model = server.voters(state), partial(own_model, simulation, state)
+        own = evaluate(simulation, engine, state.weights, adversary, voters, model)
+        return replace(own, of_global=scores)

@@ -35,6 +35,8 @@ class Scores:
     triggered: dict[int, Tally]
     """By trigger part; -1 is the whole trigger."""
     warning: str | None
+    of_global: Scores | None = None
+    """The global model's, if these are those of the participants' own models."""
 
     @classmethod
     def of(

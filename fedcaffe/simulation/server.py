@@ -1,10 +1,10 @@
-"""The server's part in one round: the defence's hooks, the aggregate, and the step."""
+"""The server's part in one round: the defences' hooks, the aggregate, and the step."""
 
 from __future__ import annotations
 
 import logging
 from dataclasses import replace
-from typing import Any, ContextManager, Iterable, Sequence
+from typing import Any, ContextManager, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -15,11 +15,13 @@ from fedcaffe.methods.defences.base import MODEL_NOISE, Context, Defence, add_no
 from fedcaffe.methods.matrix import norms
 from fedcaffe.methods.optimizers import SGD, advance
 from fedcaffe.methods.training import Hook
+from fedcaffe.nets.subsets import Subset
 from fedcaffe.simulation.aggregation import Decision, decide
+from fedcaffe.simulation.cohort import Hooks, honest_updates
 from fedcaffe.simulation.fitting import as_assignments
-from fedcaffe.simulation.network import EngineNetwork
+from fedcaffe.simulation.network import EngineNetwork, SharedNetwork
 from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.state import DEFENCE, OPTIMIZER, SERVER, ServerState, Submissions
+from fedcaffe.simulation.state import OPTIMIZER, ServerState, Submissions, owner_of
 from layers.batches import Examples
 from layers.draws import keyed_random
 from layers.plugins import overrides
@@ -28,131 +30,162 @@ log = logging.getLogger("fedcaffe")
 
 
 class Server:
+    """The server in `round`, which is the last of those that are aggregated together."""
+
     def __init__(self, simulation: Simulation, engine: Engine, round: int) -> None:
-        """`round` is the last of those that are aggregated together."""
         self._simulation, self._engine, self._round = simulation, engine, round
-        self._network = EngineNetwork(simulation, engine, round)
-        self._settings = settings = simulation.experiment
-        if round <= settings.warmup.rounds:
+        self._settings, self._shared = simulation.experiment, simulation.shared
+        if round <= self._settings.warmup.rounds:
             plain: dict[str, Any] = {"clip": None, "noise": 0, "defence": Mean()}
-            plain.update(server_optimizer=SGD(), server_rate=settings.warmup.server_rate)
-            self._settings = settings.model_copy(update=plain)
-        self._defence = self._settings.defence
+            plain.update(server_optimizer=SGD(), server_rate=self._settings.warmup.server_rate)
+            self._settings = self._settings.model_copy(update=plain)
+            self._shared = Subset.without(simulation.workload.layout, ())
+        self._defences = self._settings.defences
         self._ids = np.array(simulation.roster.cohort(simulation.roster.span(round)))
 
     def calibrate(self, state: ServerState) -> ServerState:
-        """Measure the norm of honest updates, once, if the defence has options that follow it."""
-        options = self._defence.left_to_the_norm()
-        if options and "usual_norm" not in state.of(SERVER):
-            lengths = norms(self._honest_updates(state.weights)[:, self._compared()])
-            usual = np.median(lengths[np.isfinite(lengths)]) if np.isfinite(lengths).any() else 0
-            if usual:
-                state = state.owning(SERVER, {**state.of(SERVER), "usual_norm": np.array(usual)})
-                defence = state.defence_in_force(self._defence)
-                derived = {key: f"{getattr(defence, key):.4g}" for key in options}
-                log.info("%s follows honest updates: %s", defence.name, as_assignments(derived))
-        self._defence = state.defence_in_force(self._defence)
+        """Measure the norm of honest updates, once, if a defence has options that follow it."""
+        waiting = [key for key, defence in self._defences.items() if defence.left_to_the_norm()]
+        waiting = [key for key in waiting if state.usual_norm(key) is None]
+        if waiting:
+            before = replace(state, round=self._simulation.roster.span(self._round)[0] - 1)
+            with self._drawing("calibration"):
+                updates = honest_updates(self._simulation, self._engine, before)
+            for key in waiting:
+                state = self._with_usual_norm(state, key, self._shared.taken_from(updates))
+        self._defences = state.defences_in_force(self._settings)
         return state
 
-    def _honest_updates(self, weights: np.ndarray) -> np.ndarray:
-        """What the cohort would send if nobody struck, as in a trial run without attackers."""
-        roster = self._simulation.roster
-        updates = np.zeros((len(self._ids), len(weights)), np.float32)
-        for round in roster.span(self._round):
-            tasks = [roster.honest_task(round, id) for id in self._ids.tolist()]
-            tasks = [replace(task, start=weights + row) for task, row in zip(tasks, updates)]
-            updates += self._engine.train(weights, tasks).updates
-        return updates
+    def _with_usual_norm(self, state: ServerState, key: str, updates: np.ndarray) -> ServerState:
+        given = self._defences[key]
+        lengths = norms(updates[:, given.compared_columns(self._shared.layout)])
+        usual = np.median(lengths[np.isfinite(lengths)]) if np.isfinite(lengths).any() else 0
+        if not usual:
+            return state
+        state = state.with_usual_norm(key, usual)
+        defence = state.defences_in_force(self._settings)[key]
+        derived = {f"{key}.{o}": f"{getattr(defence, o):.4g}" for o in given.left_to_the_norm()}
+        log.info("%s follows honest updates: %s", defence.name, as_assignments(derived))
+        return state
 
-    def _compared(self) -> slice:
-        layout = self._simulation.workload.layout
-        return slice(None if self._defence.statistics else layout.parameters)
+    def _having(self, hook: str) -> Iterator[tuple[str, Defence]]:
+        """The defences that have their own version of a hook, each with the owner of its state."""
+        for key, defence in self._defences.items():
+            if overrides(defence, Defence, hook):
+                yield owner_of(key), defence
 
     def broadcast(self, state: ServerState) -> ServerState:
-        if not overrides(self._defence, Defence, "broadcast"):
-            return state
-        context = self._context(state, "broadcast")
-        with self._drawing("broadcast"):
-            weights, own = calls.broadcast(self._defence, context, state.of(DEFENCE))
-        return replace(state.owning(DEFENCE, own), weights=weights)
+        random = self._random("broadcast")
+        for owner, defence in self._having("broadcast"):
+            context = self._context(state.weights, random, defence)
+            with self._drawing("broadcast"):
+                weights, own = calls.broadcast(defence, context, state.of(owner, self._ids))
+            state = replace(state.owning(owner, own, self._ids), weights=weights)
+        return state
 
-    def local_hooks(self, state: ServerState) -> dict[int, Hook]:
-        if not overrides(self._defence, Defence, "local_hooks"):
-            return {}
-        context = self._context(state, "hooks")
-        with self._drawing("hooks"):
-            return calls.local_hooks(self._defence, context, state.of(DEFENCE))
+    def local_hooks(self, state: ServerState) -> Hooks:
+        honest: dict[int, Hook] = {}
+        striking: dict[int, Hook] = {}
+        random = self._random("hooks")
+        for owner, defence in self._having("local_hooks"):
+            context = self._context(state.weights, random, defence)
+            with self._drawing("hooks"):
+                found = calls.local_hooks(defence, context, state.of(owner, self._ids))
+            for hooks in (honest, striking) if defence.binds_attackers else (honest,):
+                for id, hook in found.items():
+                    hooks[id] = Hook(hooks.get(id, Hook(())).parts + hook.parts)
+        return Hooks(honest, striking)
 
     def finalize(self, state: ServerState) -> np.ndarray:
-        if not overrides(self._defence, Defence, "finalize"):
-            return state.weights
-        context = self._context(state, "finalize")
-        with self._drawing("finalize"):
-            return calls.finalize(self._defence, context, state.of(DEFENCE))
+        weights, random = state.weights, self._random("finalize")
+        for owner, defence in self._having("finalize"):
+            context = self._context(weights, random, defence)
+            with self._drawing("finalize"):
+                weights = calls.finalize(defence, context, state.of(owner, self._ids))
+        return weights
 
     def voters(self, state: ServerState) -> Iterable[np.ndarray]:
-        """`state` has the model that `finalize` gave."""
-        if not overrides(self._defence, Defence, "voters"):
-            return ()
-        return calls.voters(self._defence, self._context(state, "voters"), state.of(DEFENCE))
+        """The models whose vote is scored. `state` has the model that `finalize` gave."""
+        random = self._random("voters")
+        for owner, defence in self._having("voters"):
+            context = self._context(state.weights, random, defence)
+            yield from calls.voters(defence, context, state.of(owner, self._ids))
 
     def aggregate(
         self, state: ServerState, sent: Submissions, unmoved: Sequence[slice] = ()
     ) -> tuple[Decision, ServerState]:
         """The decision, and the state with the new weights. `sent` may be clipped in place."""
-        settings, context = self._settings, self._context(state, "defence", sent)
-        options = settings.clip, not settings.format1
+        settings, shared, defences = self._settings, self._shared, list(self._defences.values())
+        owners = [owner_of(key) for key in self._defences]
+        context = self._context(state.weights, self._random("defence"), defences[-1])
+        context = replace(context, ids=sent.ids, samples=self._simulation.roster.sizes[sent.ids])
+        if settings.needs_gradients and sent.gradients is not None:
+            context = replace(context, gradients=shared.taken_from(sent.gradients))
+        states = [state.of(owner, sent.ids) for owner in owners]
         with self._drawing("defence"):
-            decision = decide(sent.updates, context, self._defence, state.of(DEFENCE), *options)
-        # In format 1 the noise drew from the defence's stream.
-        noisy = context if settings.format1 else self._context(state, "noise")
-        stepping = self._context(state, "optimizer")
+            updates = shared.taken_from(sent.updates)
+            decision = decide(updates, context, defences, states, settings.clip)
+        # A filter's noise goes with the step that it does not take.
+        noises = [own.pop(MODEL_NOISE, None) for own in decision.states]
+        for owner, own in zip(owners, decision.states):
+            state = state.owning(owner, own, sent.ids)
+
+        stepping = replace(context, gradients=None, random=self._random("optimizer"))
         optimizer, own = settings.server_optimizer, state.of(OPTIMIZER)
         with self._drawing("optimizer"):
             weights, own = advance(optimizer, decision.step, stepping, own)
-        if MODEL_NOISE in decision.state:
-            add_noise(weights, float(decision.state.pop(MODEL_NOISE)), context)
+        if noises[-1] is not None:
+            add_noise(weights, float(noises[-1]), context)
+        noisy = replace(context, random=self._random("noise"))
         decision.warnings.extend(settle(weights, settings.noise, noisy))
+        weights = shared.put_in(weights, state.weights)
         for span in unmoved:
             weights[span] = state.weights[span]
-        state = state.owning(DEFENCE, decision.state).owning(OPTIMIZER, own)
-        return decision, replace(state, weights=weights)
+        return decision, replace(state.owning(OPTIMIZER, own), weights=weights)
 
     def _drawing(self, stream: str) -> ContextManager[None]:
         return self._simulation.drawing(stream, self._round)
 
-    def _context(self, state: ServerState, stream: str, sent: Submissions | None = None) -> Context:
-        """Each purpose has a random `stream` of its own."""
-        roster, workload = self._simulation.roster, self._simulation.workload
-        ids = self._ids if sent is None else sent.ids
+    def _random(self, stream: str) -> np.random.RandomState:
+        """Each purpose has a random stream of its own."""
+        return keyed_random(self._settings.seed, stream, self._round)
+
+    def _context(
+        self, weights: np.ndarray, random: np.random.RandomState, defence: Defence
+    ) -> Context:
+        """What a defence sees of these global weights: all but the participants' private ones."""
+        simulation, shared = self._simulation, self._shared
+        roster, rule = simulation.roster, simulation.workload.rule
+        network = SharedNetwork(
+            EngineNetwork(simulation, self._engine, self._round), shared, weights
+        )
+        seen = shared.taken_from(weights)
+
+        def train_on_root() -> np.ndarray:
+            update = network.train(seen, *self._root_set())
+            return update if np.isfinite(update).all() else np.zeros_like(update)
+
         return Context(
             round=self._round,
-            ids=ids,
-            samples=roster.sizes[ids],
-            layout=workload.layout,
-            weights=state.weights,
-            compared=self._compared(),
-            random=keyed_random(self._settings.seed, stream, self._round),
+            ids=self._ids,
+            samples=roster.sizes[self._ids],
+            layout=shared.layout,
+            weights=seen,
+            compared=defence.compared_columns(shared.layout),
+            random=random,
             server_rate=self._settings.server_rate,
-            base_lr=workload.rule.base_lr * roster.rate_factor(self._round),
-            weight_decay=workload.rule.weight_decay,
-            image_shape=workload.test.image_shape,
-            train_on_root=lambda: self._train_on_root(state.weights),
-            logits=self._network.logits,
-            gradients=sent.gradients if sent and self._defence.needs_gradients else None,
-            network=self._network,
+            base_lr=rule.base_lr * roster.rate_factor(self._round),
+            weight_decay=rule.weight_decay,
+            network=network,
             root_set=self._root_set,
+            train_on_root=train_on_root,
             server_optimizer=self._settings.server_optimizer.name or "sgd",
             epoch_steps=roster.epoch_steps,
+            most_strikers=roster.most_strikers,
         )
 
     def _root_set(self) -> Examples:
-        source = self._simulation.source
-        return source.examples_of(source.root_set)
-
-    def _train_on_root(self, weights: np.ndarray) -> np.ndarray:
-        update = self._network.train(weights, *self._root_set())
-        return update if np.isfinite(update).all() else np.zeros_like(update)
+        return self._simulation.root_set()
 
 
 def settle(weights: np.ndarray, noise: float, context: Context) -> list[str]:
@@ -164,4 +197,6 @@ def settle(weights: np.ndarray, noise: float, context: Context) -> list[str]:
         if entry.role == "variance" and (weights[entry.span] < 0).any():
             np.maximum(weights[entry.span], 0, out=weights[entry.span])
             floored.append(entry.layer)
-    return [f"a variance fell below zero, and was floored, in {', '.join(floored)}"] * bool(floored)
+    if not floored:
+        return []
+    return [f"a variance fell below zero, and was floored, in {', '.join(floored)}"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ContextManager, Iterator, Sequence
 
 import numpy as np
@@ -14,21 +15,27 @@ from fedcaffe.config.project import ProjectFiles
 from fedcaffe.engines import availability
 from fedcaffe.engines.engine import Engine
 from fedcaffe.methods.attacks.sending import Scale
+from fedcaffe.methods.clients.calls import is_personal
 from fedcaffe.methods.training import has_loss
 from fedcaffe.nets.spec import require
+from fedcaffe.nets.subsets import Subset
 from fedcaffe.nets.workload import Workload
 from fedcaffe.simulation.checks import build_workload
-from fedcaffe.simulation.fitting import as_assignments, fitted_defence
+from fedcaffe.simulation.fitting import (
+    as_assignments,
+    check_servers_methods,
+    fitted_defences,
+    shared_tensors,
+)
 from fedcaffe.simulation.idle_settings import idle_settings
 from fedcaffe.simulation.normalizing import with_normalizing
 from fedcaffe.simulation.own_images import own_images, withholding
 from fedcaffe.simulation.resources import worker_count
 from fedcaffe.simulation.roster import Roster
-from fedcaffe.simulation.start import Start, starting_weights
+from fedcaffe.simulation.start import Start, started
 from layers import datasets
 from layers.batches import Examples, Source
 from layers.draws import following, keyed_seed
-from layers.plugins import calling
 from layers.settings import InputError
 from layers.triggers import WHOLE
 
@@ -45,7 +52,9 @@ class Simulation:
     """The attackers' own images, as is `extra_test`."""
     extra_test: Examples | None
     derived: dict[str, Any]
-    """The defence's options that follow this run, with their values."""
+    """The defences' options that follow this run, by their dotted keys."""
+    shared: Subset
+    """The tensors that participants send."""
 
     @property
     def experiment(self) -> ExperimentSettings:
@@ -54,7 +63,18 @@ class Simulation:
     def initial_weights(self) -> np.ndarray:
         if self.start.weights is not None:
             return self.start.weights
-        return self.workload.layout.initial(self.workload.train.graph, self.experiment.seed)
+        return self.workload.first_weights()
+
+    @cached_property
+    def private_columns(self) -> np.ndarray:
+        """The places in the weight vector that each participant keeps to itself."""
+        if self.shared.is_whole:
+            return np.zeros(0, int)
+        columns = np.arange(self.workload.layout.size)
+        return np.setdiff1d(columns, self.shared.taken_from(columns))
+
+    def root_set(self) -> Examples:
+        return self.source.examples_of(self.source.root_set)
 
     def drawing(self, purpose: str, round: int) -> ContextManager[None]:
         """A block in which a plug-in's draws from the global generators follow the seed."""
@@ -70,7 +90,10 @@ class Simulation:
         experiment, attackers = self.experiment, self.roster.attackers
         yield from self.project.notices
         if self.derived:
-            yield f"{experiment.defence.name} follows the run: {as_assignments(self.derived)}"
+            names = " then ".join(defence.name for defence in experiment.defences.values())
+            yield f"{names} follows the run: {as_assignments(self.derived)}"
+        if frozen := self.workload.frozen.whole.size - self.workload.layout.size:
+            yield f"{frozen:,} frozen values stay out of the updates"
         if experiment.attack.per_round == "share" and attackers:
             yield f"attack.per_round follows attack.share: {experiment.strikers_per_round} a round"
         if architecture := self.workload.architecture:
@@ -166,22 +189,33 @@ def _prepared(project: ProjectFiles, engine: Engine) -> Simulation:
         if own and own.indices:
             project = withholding(project, workload, own.indices)
             workload = build_workload(project, engine)
+    workload, start = started(project, workload)
     source = Source(workload.train.data, training=True)
     sizes = np.array([len(share) for share in source.shares])
     roster = Roster(project.experiment, workload, sizes, source.names)
-    roster.experiment, derived = fitted_defence(roster)
+    roster.experiment, derived = fitted_defences(roster)
     project = replace(project, experiment=roster.experiment)
-    with calling(project.experiment.defence, "check_data"):
-        project.experiment.defence.check_data(source.shape, source.labels[source.root_set])
+    shared = shared_tensors(project.experiment, workload)
+    has_honest = len(roster.honest_ids()) or not is_personal(project.experiment.client)
+    require(has_honest, "the scores are those of honest participants' own models, and all attack")
+    check_servers_methods(project.experiment, workload, shared, source)
     engine.kind.check(workload)
     engine.worker_count = worker_count(workload, project.experiment, engine.workers, engine.gpus)
-    start = starting_weights(project, workload)
     test_source = Source(workload.test.data, training=False)
     test_source.dataset.arrays.names.require_like(source.dataset.arrays.names, "the test data")
     extra_train, extra_test = (own.train, own.test) if own else (None, None)
     _check_taps(project.experiment, workload)
     return Simulation(
-        project, workload, roster, source, test_source, start, extra_train, extra_test, derived
+        project=project,
+        workload=workload,
+        roster=roster,
+        source=source,
+        test_source=test_source,
+        start=start,
+        extra_train=extra_train,
+        extra_test=extra_test,
+        derived=derived,
+        shared=shared,
     )
 
 

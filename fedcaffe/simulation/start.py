@@ -1,19 +1,25 @@
-"""Reads the weights that a run starts from."""
+"""Reads the weights that a run starts from, and sets the frozen ones apart."""
 
 from __future__ import annotations
 
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from fedcaffe.config import migration, presets
 from fedcaffe.config.dba import checkpoints
+from fedcaffe.config.formats import FROZEN
 from fedcaffe.config.project import ProjectFiles
 from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.spec import require
+from fedcaffe.nets.subsets import Frozen, checksum_of, frozen_keys
 from fedcaffe.nets.workload import Workload
 from layers.settings import InputError
+
+_DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, OSError, ValueError)
 
 
 class Start(NamedTuple):
@@ -24,7 +30,30 @@ class Start(NamedTuple):
     """The names in the file that have no place in the net."""
 
 
-def starting_weights(project: ProjectFiles, workload: Workload) -> Start:
+def started(project: ProjectFiles, workload: Workload) -> tuple[Workload, Start]:
+    """The workload with its frozen tensors out of the weight vector, and the other weights."""
+    whole, graphs = workload.layout, (workload.train.graph, workload.test.graph)
+    keys = frozen_keys(whole, graphs)
+    start = _whole_start(project, workload)
+    values = _first_values(workload, keys)
+    if start.weights is not None:
+        values = {key: whole.entries[key].of(start.weights).copy() for key in keys}
+    if project.stored_frozen:
+        stored = _read_tensors(project.stored_frozen)
+        values.update({key: stored[key] for key in keys if key in stored})
+    frozen = Frozen.of(whole, values)
+    require(frozen.layout.parameters, f"{project.net.path}: every parameter is frozen")
+    if start.weights is not None:
+        start = start._replace(weights=frozen.taken_from(start.weights))
+    return replace(workload, frozen=frozen), start
+
+
+def _first_values(workload: Workload, keys: list[str]) -> dict[str, np.ndarray]:
+    graph, seed = workload.train.graph, workload.seed
+    return {key: workload.layout.first_values(key, graph, seed) for key in keys}
+
+
+def _whole_start(project: ProjectFiles, workload: Workload) -> Start:
     experiment = project.experiment
     if not experiment.weights:
         return Start()
@@ -53,18 +82,54 @@ def _from_checkpoint(path: Path, workload: Workload) -> Start:
     try:
         with np.load(path) as stored:
             round, weights = int(stored["round"]), stored["weights"]
-    except (zipfile.BadZipFile, EOFError, KeyError, OSError, ValueError) as error:
+            keys, checksum = stored.get("frozen", np.zeros(0)), stored.get("frozen_checksum")
+    except _DAMAGE as error:
         raise InputError(f"{path}: cut off, or no run's checkpoint ({error})") from error
-    weights, size = workload.completed(weights), workload.layout.size
+    whole = workload.layout
+    for key in set(keys.tolist()) - whole.entries.keys():
+        raise InputError(f"{path}: is of a net that has '{key}', and this one does not")
+    frozen = Frozen.of(whole, _frozen_beside(path, workload, keys.tolist(), checksum))
+    weights, size = migration.with_integers(weights, workload), frozen.layout.size
     require(weights.shape == (size,), f"{path}: holds {weights.size:,} weights, the net {size:,}")
-    return Start(round, weights.astype(np.float32))
+    return Start(round, frozen.completed(weights.astype(np.float32)))
+
+
+def _frozen_beside(
+    path: Path, workload: Workload, keys: list[str], checksum: int | None
+) -> dict[str, np.ndarray]:
+    """The tensors that a checkpoint leaves out. The net's own will do if they are the same."""
+    values = _first_values(workload, keys)
+    if keys and checksum_of(values) != checksum:
+        file = frozen_file_of(path)
+        values = _read_tensors(file) if file else {}
+        require(
+            checksum_of(values) == checksum,
+            f"{path}: lacks its frozen tensors; put its run's {FROZEN} beside it, or give the "
+            "run's final.caffemodel",
+        )
+    return values
+
+
+def frozen_file_of(checkpoint: Path) -> Path | None:
+    """The file of a checkpoint's frozen tensors. A copy of another run's has its own."""
+    names = f"{checkpoint.stem}_{FROZEN}", FROZEN
+    return presets.first_file([checkpoint.with_name(name) for name in names])
+
+
+def _read_tensors(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path) as stored:
+            return {
+                key: stored[f"arr_{index}"] for index, key in enumerate(stored["keys"].tolist())
+            }
+    except _DAMAGE as error:
+        raise InputError(f"{path}: cut off or damaged ({error})") from error
 
 
 def _from_model(path: Path, workload: Workload) -> tuple[np.ndarray, tuple[str, ...]]:
     layout, architecture = workload.layout, workload.architecture
     if not checkpoints.is_checkpoint(path):
-        blobs = read_blobs(path)
-        blobs = architecture.completed_blobs(blobs) if architecture else blobs
+        blobs = migration.with_integer_blobs(read_blobs(path), workload)
     elif architecture:
         state = checkpoints.fitted(checkpoints.read(path).state_dict, architecture.stored)
         unused = tuple(name for name in state if name not in architecture.stored)

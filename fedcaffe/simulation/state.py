@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Mapping
+from typing import Iterable, Mapping
 
 import numpy as np
 
+from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.engines.tasks import Task
 from fedcaffe.methods.defences.base import Defence
 from fedcaffe.methods.matrix import Matrix, finite_rows
 from fedcaffe.methods.state import MethodState
 from fedcaffe.simulation.aggregation import Decision
 from fedcaffe.simulation.setup import Simulation
+from fedcaffe.simulation.store import ParticipantStore
 
-DEFENCE, ADVERSARY, OPTIMIZER = "defence", "adversary", "optimizer"
+ADVERSARY, OPTIMIZER, CLIENT = "adversary", "optimizer", "client"
+PRIVATE = "private"
+"""The owner of the tensors that participants keep."""
 SERVER = "server"
-"""The owner of what the server measures for its defence."""
+"""The owner of what the server measures for its defences."""
+
+
+def owner_of(key: str) -> str:
+    """The owner of a defence's state, by the key of its settings."""
+    return key.replace(".", "_")
 
 
 @dataclass(frozen=True)
@@ -28,25 +37,54 @@ class ServerState:
     last_step: np.ndarray
     owned: Mapping[str, MethodState] = field(default_factory=dict)
     """Each method's own state, by its owner."""
+    participants: ParticipantStore = field(default_factory=ParticipantStore)
 
     @classmethod
     def first(cls, simulation: Simulation) -> ServerState:
         weights = simulation.initial_weights()
         return cls(simulation.start.round, weights, np.zeros_like(weights))
 
-    def of(self, owner: str) -> MethodState:
-        return dict(self.owned.get(owner, {}))
+    def of(self, owner: str, ids: Iterable[int] = ()) -> MethodState:
+        """An owner's state, with what it keeps for each of these participants as `<key>@<id>`."""
+        state = {}
+        for id in map(int, ids):
+            state.update({f"{k}@{id}": v for k, v in self.participants.of(owner, id).items()})
+        return {**state, **self.owned.get(owner, {})}
 
-    def defence_in_force(self, defence: Defence) -> Defence:
-        """The defence with the options that follow the honest updates, once those are measured."""
-        usual_norm = self.of(SERVER).get("usual_norm")
-        if usual_norm is None:
-            return defence
-        defaults = defence.defaults_for_norm(float(usual_norm))
-        return defence.model_copy(update={key: defaults[key] for key in defence.left_to_the_norm()})
+    def owning(self, owner: str, state: MethodState, ids: Iterable[int] = ()) -> ServerState:
+        """With an owner's next state, in the form that `of` gives it for these participants."""
+        shares: dict[str, MethodState] = {str(id): {} for id in ids}
+        common = {}
+        for key, values in state.items():
+            name, _, id = key.rpartition("@")
+            if name and id in shares:
+                shares[id][name] = values
+            else:
+                common[key] = values
+        changed = replace(self, owned={**self.owned, owner: common})
+        return changed.keeping(owner, {int(id): share for id, share in shares.items()})
 
-    def owning(self, owner: str, state: MethodState) -> ServerState:
-        return replace(self, owned={**self.owned, owner: state})
+    def keeping(self, owner: str, states: Mapping[int, MethodState]) -> ServerState:
+        """With these participants' next states, which the round after this one writes."""
+        return replace(self, participants=self.participants.keeping(owner, states, self.round + 1))
+
+    def usual_norm(self, key: str) -> float | None:
+        """The median norm of honest updates when the defence of this key began, if measured."""
+        norm = self.of(SERVER).get(f"usual norm for {key}")
+        return None if norm is None else float(norm)
+
+    def with_usual_norm(self, key: str, norm: float) -> ServerState:
+        return self.owning(SERVER, {**self.of(SERVER), f"usual norm for {key}": np.array(norm)})
+
+    def defences_in_force(self, experiment: ExperimentSettings) -> dict[str, Defence]:
+        """The defences with the options that follow the honest updates, once those are measured."""
+        defences = experiment.defences
+        for key, defence in defences.items():
+            if (norm := self.usual_norm(key)) is not None:
+                defaults = defence.defaults_for_norm(norm)
+                derived = {option: defaults[option] for option in defence.left_to_the_norm()}
+                defences[key] = defence.model_copy(update=derived)
+        return defences
 
 
 @dataclass(frozen=True)

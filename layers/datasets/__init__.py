@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from layers.cache_folder import cache_folder
-from layers.datasets import caffe_sources, folders, format1_folders, functions, loan, npz, tables
+from layers.datasets import caffe_sources, folders, functions, loan, npz, tables
 from layers.datasets.arrays import Dataset, Found
 from layers.datasets.cache import decode_once, is_decoded, open_decoded
 from layers.datasets.download import fetch, repair
@@ -31,14 +30,20 @@ def load(
     name: str,
     root: str | None = None,
     resize: tuple[int, int] | None = None,
-    format1: bool = False,
     table: Table | None = None,
     caffe: caffe_sources.Splits | None = None,
+    top_folders_are_classes: bool = False,
 ) -> Dataset:
-    """`format1` reads as run folders of that format did."""
+    """The data set that the data layer's settings of these names describe."""
     path = None if root is None else Path(os.path.expanduser(root))
     if path is not None and is_decoded(path):
         return open_decoded(path.absolute())
+    if top_folders_are_classes:
+        if name != "auto" or path is None or table or caffe:
+            raise InputError(
+                "top_folders_are_classes needs a root, with dataset: auto and no table"
+            )
+        return decode_once(folders.find_top_classes(path), resize)
     if caffe:
         if path or table or name != "auto":
             raise InputError("caffe: takes the place of dataset, root and table; give one of them")
@@ -49,15 +54,14 @@ def load(
         return functions.load(name, None if path is None else str(path), resize)
     if table:
         return decode_once(tables.find(path, table), resize)
-    found = _find(name, path, format1)
+    found = _find(name, path)
     try:
         dataset = decode_once(found, resize)
     except InputError:
         if path is not None or name not in KNOWN or not repair(KNOWN[name], _in_cache(name)):
             raise
-        dataset = decode_once(_find(name, path, format1), resize)
-    if not format1:
-        refuse_another_set(name, dataset, found.place)
+        dataset = decode_once(_find(name, path), resize)
+    refuse_another_set(name, dataset, found.place)
     return dataset
 
 
@@ -65,25 +69,23 @@ def is_prepared_by_itself(name: str, root: str | None) -> bool:
     """Whether its values depend on all of the file's rows, so that no other file's compare."""
     if name != "loan" or root is None or is_decoded(Path(root).expanduser()):
         return False
-    return loan.is_raw(_find(name, Path(root).expanduser(), False))
+    return loan.is_raw(_find(name, Path(root).expanduser()))
 
 
 def _in_cache(name: str) -> Path:
     return cache_folder() / (KNOWN[name].cache_name or name)
 
 
-def _find(name: str, path: Path | None, format1: bool) -> Found:
+def _find(name: str, path: Path | None) -> Found:
     if name == "mnist_sample":
-        return npz.find_file(_SAMPLE) if path is None else _find("mnist", path, format1)
+        return npz.find_file(_SAMPLE) if path is None else _find("mnist", path)
     if path is not None and path.is_file() and not (name == "loan" and tables.is_table(path)):
         return npz.find_file(path)
     if name == "auto":
         if path is None:
             raise InputError("the data layer needs a dataset or a root")
-        return _find_unnamed(path, format1)
+        return _find_unnamed(path)
     known = KNOWN[name]
-    if format1 and known.find is folders.find_split:
-        known = replace(known, find=format1_folders.find_split)
     folder = path or _in_cache(name)
     found = _find_known(known, folder)
     has_archive = all((folder / file).is_file() for file in known.downloads)
@@ -122,11 +124,11 @@ def _usual_places(folder: Path, names: tuple[str, ...]) -> list[Path]:
     return [*matches, *deeper]
 
 
-def _find_unnamed(folder: Path, format1: bool) -> Found:
+def _find_unnamed(folder: Path) -> Found:
     archives = [file for file in folders.visible(folder) if file.suffix.lower() == ".npz"]
     if len(archives) == 1:
         return npz.find_file(archives[0])
-    found = (format1_folders if format1 else folders).find(folder)
+    found = folders.find(folder)
     if found is None and archives:
         raise InputError(f"{folder}: has {len(archives)} .npz files; give the one to read")
     if found is None:

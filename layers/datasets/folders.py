@@ -136,6 +136,19 @@ def _with_test_images(classes: Classes, folder: Path) -> Lists | None:
     return Lists(labelled(classes), test) if any(name in classes for _, name in test) else None
 
 
+def find_top_classes(folder: Path) -> Found:
+    """Each folder in this one is a class, with every image below it."""
+    classes = _classes(folder)
+    if sum(map(bool, classes.values())) < 2:
+        raise InputError(f"{folder}: top_folders_are_classes needs two folders of images in it")
+    if all(name.lower() in _TRAIN_NAMES + _TEST_NAMES for name in classes):
+        raise InputError(
+            f"{folder}: its folders {', '.join(classes)} are splits, and no classes; leave out "
+            "top_folders_are_classes"
+        )
+    return _found(folder, image_lists.each_fifth_for_testing(classes), classes)
+
+
 def _find_unsplit(folder: Path) -> Found | None:
     classes = _classes(folder)
     if sum(map(bool, classes.values())) < 2:
@@ -155,7 +168,7 @@ def _refuse_splits_as_classes(folder: Path, children: Sequence[Path]) -> None:
                 f"{folder}: has {names[0]}/ and {names[1]}/ inside its folders, so it is unclear "
                 "which are the classes. Give the folder that has train/<class>/ and test/<class>/, "
                 "or put the images straight into <class>/. To take the top folders as the "
-                "classes, set the data layer's format1: true"
+                "classes, set the data layer's top_folders_are_classes: true"
             )
 
 

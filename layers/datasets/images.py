@@ -47,13 +47,6 @@ def _opened(path: Path | str) -> Iterator[Image.Image]:
         raise InputError(f"{path}: not a readable image ({error})") from error
 
 
-def _unchecked(stored: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image
-
-
 def eight_bit(stored: Image.Image, path: Path | str) -> Image.Image:
     # Pillow gives the 16 bits of a PNG or PGM the mode of 32.
     if stored.mode == "F" or (stored.mode == "I" and stored.format not in ("PNG", "PPM")):
@@ -65,7 +58,10 @@ def eight_bit(stored: Image.Image, path: Path | str) -> Image.Image:
         raise InputError(
             f"{path}: has 16 bits and no value over 255, so it is black; save it with 8"
         )
-    return _unchecked(stored)
+    image = ImageOps.exif_transpose(stored)
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image
 
 
 def _as_array(image: Image.Image, resize: Size) -> np.ndarray:
@@ -89,9 +85,3 @@ def read_with_opacity(path: Path | str, resize: Size) -> np.ndarray:
     """(4, H, W): the colours, then how opaque each pixel is."""
     with _opened(path) as stored:
         return _as_array(eight_bit(stored, path).convert("RGBA"), resize)
-
-
-def read_unchecked(path: Path | str, resize: Size = None) -> np.ndarray:
-    """`read_image` as format 1 had it."""
-    with _opened(path) as stored:
-        return _as_array(_unchecked(stored).convert("RGB"), resize)

@@ -80,7 +80,7 @@ grid:
       server_optimizer: sgd
       solver.base_lr: 0.03
       layers.data: {participants: 1000, partition: classes, batch_size: 20}
-    two classes fedprox: {<<: *two_classes, defence: {name: fedprox, mu: 1}}
+    two classes fedprox: {<<: *two_classes, client: {name: fedprox, mu: 1}}
 
     one class rfa: &one_class
       params: clean

@@ -29,7 +29,7 @@ grid:
     flare: {defence: flare}
     crfl: {defence: crfl}
     fl_wbc: {defence: fl_wbc}
-    fedprox: {defence: fedprox}
+    fedprox: {client: fedprox}
     # These two need the same participants in every round. FLDetector gives no score in its first 20.
     mean fixed: {cohort_mode: fixed, rounds: 225}
     fldetector: {defence: fldetector, cohort_mode: fixed, rounds: 225}

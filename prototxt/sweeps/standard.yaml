@@ -34,7 +34,7 @@ grid:
     crfl: {defence: crfl}
     lockdown: {defence: lockdown}
     fl_wbc: {defence: {name: fl_wbc, scale: 0.08}}
-    fedprox: {defence: fedprox}
+    fedprox: {client: fedprox}
   attack:
     none: {attack.attackers: 0}
     dba: {attack: {method: dba, rate_drops: false}}

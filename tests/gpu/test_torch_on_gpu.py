@@ -25,9 +25,9 @@ class UpdatesOnTheDevice(paths.UpdatesOnTheDevice):
 class Runs(Case):
     def test_workers_and_a_resume_change_no_bit(self):
         self.project(body=paths.small_resnet(), side=16)
-        whole = self.train({"defence": "bulyan", "cohort": 7, "stack": False}, gpu=GPU)
+        whole = self.train({"defence": "bulyan", "cohort": 7}, gpu=GPU)
         self.train(
-            {"defence": "bulyan", "cohort": 7, "stack": False},
+            {"defence": "bulyan", "cohort": 7},
             gpu=GPU,
             rounds=2,
             out="run",

@@ -51,6 +51,15 @@ class Layouts(DataCase):
             write_classes(str(root), names)
             self.assertEqual(self.labels_by_shade(str(root)), {n: n for n in range(len(names))})
 
+    def test_the_top_folders_are_the_classes_where_the_setting_says_so(self):
+        write_classes("pets", ["cat/day", "cat/night", "dog/day", "dog/night"])
+        self.assert_refuses("top_folders_are_classes: true", "auto", "pets")
+        images, labels = datasets.load("auto", "pets", top_folders_are_classes=True).split("train")
+        self.assertEqual(dict(zip(images[:, 0, 0, 0], labels)), {0: 0, 1: 0, 2: 1, 3: 1})
+        write_classes("split", ["train/a", "train/b", "test/a", "test/b"])
+        with self.assertRaisesRegex(InputError, "are splits, and no classes"):
+            datasets.load("auto", "split", top_folders_are_classes=True)
+
     def test_an_unclear_layout_is_refused(self):
         for split in ("one", "two"):
             write_classes(f"unnamed/{split}", "ab")

@@ -108,7 +108,7 @@ def test_lockdowns_densities():
 def test_untargeted_attacks(case):
     theirs = stored("untargeted", case)
     honest, mean = theirs.honest, theirs.honest.mean(axis=0)
-    context = SimpleNamespace(defence=SimpleNamespace(assumed_attackers=4))
+    context = SimpleNamespace(stages=(), defence=SimpleNamespace(assumed_attackers=4))
     ours = {
         "min_max": MinMax().forge(honest[:4], honest, 20),
         "min_sum": MinSum().forge(honest[:4], honest, 20),

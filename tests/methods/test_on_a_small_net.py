@@ -12,7 +12,7 @@ from fedcaffe.methods.attacks.iba import IBA
 from fedcaffe.methods.attacks.learned_stamps import whole
 from fedcaffe.simulation.attack import Attackers
 from fedcaffe.simulation.server import Server
-from fedcaffe.simulation.state import ADVERSARY, DEFENCE, ServerState, Submissions
+from fedcaffe.simulation.state import ADVERSARY, ServerState, Submissions
 from layers import Stamp
 from tests.methods.test_authors_vectors import stored
 from tests.support import Case
@@ -94,7 +94,7 @@ class OnTheSmallNet(Case):
         )
         server = Server(self.opened, self.engine, 1)
         state = server.broadcast(state)
-        planted = np.concatenate([state.weights[:-8], state.of(DEFENCE)["statistics"]])
+        planted = np.concatenate([state.weights[:-8], state.of("defence")["statistics"]])
         self.assert_close(planted[:-8] - NET.weights[:-8], theirs.planted[:-8] - NET.weights[:-8])
         self.assert_close(planted[-8:], theirs.planted[-8:])
         assert_array_equal(state.weights[-8:], NET.weights[-8:])

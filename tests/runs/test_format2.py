@@ -1,7 +1,7 @@
 """`fixtures/format2` was written by the release of format 2, and is never regenerated.
 
 Its runs are of the tiny project, on the defaults of that release. `continued` holds the weights
-that the release reached when it resumed them.
+that the release reached when it resumed them, as do the `.caffemodel` files beside it.
 """
 
 import re
@@ -13,11 +13,13 @@ from pathlib import Path
 import numpy as np
 
 from fedcaffe import Run
+from fedcaffe.config.project import read_project
 from fedcaffe.engines.torch_files import load_arrays
 from fedcaffe.launch.ranking.table import Table
 from fedcaffe.launch.sweeps.grid import read_sweep
+from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.runs.results import read_results
-from tests.support import BODY, ENGINE, ROOT, Case, each, final_weights
+from tests.support import BODY, ENGINE, ROOT, Case, each, files_in, final_weights
 
 FIXTURES = ROOT / "tests/fixtures/format2"
 RESUME = ["train", "--resume", "--out", "run", "--rounds", 4, "--workers", 1, "--data", "data.npz"]
@@ -68,6 +70,43 @@ class Format2(Case):
         self.succeed(*words, "--out", "next", "--data", "data.npz", "--workers", 1, still)
         self.assertEqual([row["round"] for row in Run("next").metrics], [3, 4])
         self.assert_close(final_weights("next"), final_weights("run"))
+
+    @each(["fedprox", "foolsgold", "frozen"])
+    def test_what_format_3_stores_otherwise_goes_on_as_it_did(self, name):
+        shutil.copytree(FIXTURES / name, "run")
+        self.succeed(*RESUME[:5], 3, *RESUME[6:])
+        self.succeed(*RESUME)
+        self.assertEqual(Run("run").info["format"], 3)
+        found, released = (
+            read_blobs(path)
+            for path in (Path("run/final.caffemodel"), FIXTURES / f"{name}.caffemodel")
+        )
+        for layer, blobs in released.items():
+            self.assert_close(found[layer][0], blobs[0])
+        if name == "fedprox":
+            self.assertEqual(Run("run").settings["client.mu"], 2)
+
+    def test_a_run_whose_defence_saw_frozen_weights_is_refused_and_left(self):
+        shutil.copytree(FIXTURES / "frozen_flame", "run")
+        before = files_in("run")
+        self.assert_refused(RESUME, "frozen tensors have left the updates")
+        self.assertEqual(files_in("run"), before)
+        words = shlex.split(re.search("rule: fedcaffe (.*)", self.command(*RESUME)[2])[1])
+        self.succeed(*words, "--out", "next", "--data", "data.npz", "--workers", 1)
+        self.assertEqual([row["round"] for row in Run("next").metrics], [3, 4])
+
+    def test_experiment_and_sweep_files_open_and_commands_are_told_the_new_name(self):
+        self.write("old.yaml", "{stack: true, format1: false, defence: {name: fedprox, mu: 3}}")
+        self.write("s.yaml", "{solver: ., grid: {defence: [median, fedprox]}}")
+        experiment = read_project(".", "old.yaml").experiment
+        self.assertEqual((experiment.client.mu, experiment.defence.name), (3, "mean"))
+        other = read_project(".", "old.yaml", {"defence.name": "median"}).experiment
+        self.assertEqual(other.client.name, "sgd")
+        grid = read_sweep("s.yaml")
+        clients = [grid.project(cell, None).experiment.client.name for cell in grid.cells()]
+        self.assertEqual(clients, ["sgd", "fedprox"])
+        self.assert_refused(["check", "--solver", ".", "--set=defence=fedprox"], "client: fedprox")
+        self.assert_refused(["check", "--solver", ".", "--set=stack=true"], "stack")
 
     def test_a_table_opens_whole_and_only_rows_of_unchanged_rules_count(self):
         for name in ("table.yaml", "table.csv"):

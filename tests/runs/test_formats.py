@@ -4,15 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from fedcaffe import Run
-from fedcaffe.config.project import read_project
-from fedcaffe.runs.files import read_table
+from fedcaffe.config import migration
 from tests.runs import old_rules
-from tests.simulation.test_reference import write_flat
-from tests.support import ROOT, Case, final_weights
+from tests.support import ROOT, Case, each, files_in, final_weights
 
 FIXTURES = ROOT / "tests/fixtures"
 
@@ -31,32 +28,44 @@ class Format1(Case):
         )
         self.assertTrue(Path(self.succeed("report", "run").strip()).is_file())
 
-    def assert_as_the_release_went_on(self, folder):
-        released = FIXTURES / "format1_rules/continued"
-        self.assert_close(final_weights(folder), np.load(released / "weights.npy"))
-        for name in ("metrics", "participants"):
-            expected = read_table(released / f"{name}.csv")
-            for row, wanted in zip(Run(folder).table(name), expected):
-                columns = [c for c in wanted if c != "seconds" and wanted[c] is not None]
-                np.testing.assert_allclose(*([r[c] for c in columns] for r in (row, wanted)), 1e-4)
-            self.assertEqual(len(Run(folder).table(name)), len(expected))
+    def test_it_goes_on_as_format_3_with_the_rules_that_it_had(self):
+        shutil.copytree(FIXTURES / "format1", "run")
+        before = Run("run").settings
+        for rounds in (4, 5):
+            self.succeed("train", "--resume", "--out", "run", "--rounds", rounds, "--workers", 1)
+        self.assertEqual(Run("run").info["format"], 3)
+        self.assertEqual(Run("run").settings, {**before, "rounds": 5})
+        self.assertEqual((before["attack.momentum_drops"], before["kernels"]), (False, False))
 
-    def test_it_goes_on_under_its_own_rules(self):
+    def test_a_run_of_rules_that_are_gone_opens_and_is_left_untouched(self):
         old_rules.write()
-        commands = {
-            "by its folder": ["--data", "images"],
-            "by its first command": ["--solver", "solver.prototxt"],
-        }
-        for folder, flags in commands.items():
-            shutil.copytree(FIXTURES / "format1_rules/run", folder)
-            for rounds in (3, 5):
-                resume = ["--resume", "--out", folder, "--rounds", rounds, "--workers", 1]
-                self.succeed("train", *flags, *resume, "--trust-code")
-            self.assert_as_the_release_went_on(folder)
-            self.assertIs(Run(folder).settings["attack.momentum_drops"], False)
-        again = self.train(solver="by its folder/solver.prototxt", data="images")
-        self.assertEqual(again.info["format"], 2)
-        self.assert_as_the_release_went_on(again.path)
+        shutil.copytree(FIXTURES / "format1_rules/run", "run")
+        self.assertEqual(len(Run("run").metrics), 2)
+        self.assertTrue(Path(self.succeed("report", "run").strip()).is_file())
+        self.succeed("export", "run", "model.safetensors")
+        self.edit("run/train_val.prototxt", "transform_param {\n    scale: 2.0\n  }", "")
+        before, flags = files_in("run"), ["--data", "images", "--workers", 1, "--trust-code"]
+        resume = ["train", "--resume", "--out", "run", "--rounds", 5, *flags]
+        self.assert_refused(resume, "cannot resume", "iter_size", "--weights")
+        self.assert_refused(["evaluate", "run", *flags], "class folders")
+        self.assertEqual(files_in("run"), before)
+
+    @each(
+        {
+            "noise": {"noise": 0.1},
+            "iter_size": {"solver.iter_size": 2},
+            "holdout": {"layers.data.partition": "mine:Striped"},
+            "transparency": {"layers.poison.trigger": {"name": "patch", "image": "logo.png"}},
+        }.items()
+    )
+    def test_each_rule_that_is_gone_is_named(self, cause, settings):
+        old_rules.write()
+        self.project()
+        info = Run(FIXTURES / "format1").info
+        for changed, expected in (({}, False), (settings, True)):
+            simulation, _ = self.simulation(changed)
+            found = migration.lost_rule(info, simulation.experiment, simulation.workload)
+            self.assertEqual(cause in (found or ""), expected)
 
     def test_a_new_rule_is_a_changed_setting(self):
         shutil.copytree(FIXTURES / "format1", "run")
@@ -64,23 +73,16 @@ class Format1(Case):
         self.assert_refused(resume, "attack.momentum_drops was False and is now True")
 
     @pytest.mark.slow
-    def test_a_sweep_goes_on_with_its_old_runs(self):
-        old_rules.write()
-        self.write("s.yaml", "solver: .\nset: {rounds: 5}")
-        shutil.copytree(FIXTURES / "format1_rules/run", "out/runs/seed-1")
+    def test_a_sweeps_new_seeds_keep_the_settings_of_its_old_runs(self):
+        shutil.copytree(FIXTURES / "format1", "out/runs/seed-1")
+        shutil.copytree(FIXTURES / "format1", "own", ignore=shutil.ignore_patterns("run.json"))
+        self.write("s.yaml", "solver: own")
         self.write("out/sweep.json", "{}")
-        self.succeed(
-            *"sweep s.yaml --out out --resume --seeds 1 2 --workers 1 --trust-code".split()
-        )
-        self.assert_as_the_release_went_on("out/runs/seed-1")
+        self.succeed(*"sweep s.yaml --out out --resume --seeds 1 2 --workers 1".split())
         self.assertEqual(
             {**Run("out/runs/seed-2").settings, "seed": 1}, Run("out/runs/seed-1").settings
         )
 
-    def test_a_dba_file_keeps_the_partition_that_it_began_with(self):
-        project = read_project(None, write_flat(), train_warmup=True, format1=True)
-        self.assertNotIn("dba", project.net.message.layer[0].python_param.param_str)
-
     def test_a_later_format_is_refused(self):
-        self.write("run/run.json", json.dumps({"format": 3}))
+        self.write("run/run.json", json.dumps({"format": 4}))
         self.assert_refused(["report", "run"], "needs a newer FedCaffe")

@@ -7,7 +7,7 @@ import pytest
 from fedcaffe.config import presets
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
-from fedcaffe.simulation.cohort import train_cohort
+from fedcaffe.simulation.cohort import Hooks, train_cohort
 from fedcaffe.simulation.round import run_round
 from fedcaffe.simulation.scores import Scores
 from fedcaffe.simulation.setup import prepare
@@ -177,7 +177,7 @@ class Rounds(Case):
         }
         simulation, engine = self.simulation(settings)
         state, attacker = ServerState.first(simulation), simulation.roster.attackers[0]
-        sent = train_cohort(simulation, engine, state, {}).sent
+        sent = train_cohort(simulation, engine, state, Hooks()).sent
         first = engine.train(
             state.weights, [simulation.roster.honest_task(1, attacker.id)]
         ).updates[0]

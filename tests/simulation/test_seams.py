@@ -13,7 +13,7 @@ from fedcaffe.methods.training import Hook
 from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.logits import log_softmax
 from fedcaffe.runs.report import exhibits
-from fedcaffe.simulation.cohort import train_cohort
+from fedcaffe.simulation.cohort import Hooks, train_cohort
 from fedcaffe.simulation.network import EngineNetwork
 from fedcaffe.simulation.round import run_round
 from fedcaffe.simulation.state import ServerState
@@ -180,10 +180,10 @@ class DefenceHooks(Case):
     def test_fedprox_pulls_honest_participants_back_and_not_strikers(self):
         self.project(experiment="cohort: 4\nlocal_epochs: 2\nattack: {attackers: 1, shots: multi}")
         settings = {**PLAIN_SGD, "layers.data.batch_size": 256}
-        simulation, engine = self.simulation({**settings, "defence": {"name": "fedprox", "mu": 2}})
+        simulation, engine = self.simulation({**settings, "client": {"name": "fedprox", "mu": 2}})
         state = ServerState.first(simulation)
         found = run_round(simulation, engine, state).sent
-        plain = train_cohort(simulation, engine, state, {}).sent
+        plain = train_cohort(simulation, engine, state, Hooks()).sent
         first_steps = engine.train(state.weights, [Task(1, id, 1) for id in found.ids]).updates
         # The second step's gradient gains mu times the first step.
         expected = plain.updates - 0.05 * 2 * first_steps * ~found.striking[:, None]

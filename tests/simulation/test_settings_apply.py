@@ -1,11 +1,9 @@
 """A setting is applied or refused. One that is valid and will do nothing draws a warning."""
 
-from pathlib import Path
-
 from fedcaffe.config.project import MAX_EXTENDS, read_project
 from fedcaffe.engines.engine import Engine
 from fedcaffe.simulation.setup import prepare
-from tests.support import ENGINE, Case
+from tests.support import Case
 
 CHECK = ["check", "--solver", "solver.prototxt"]
 
@@ -46,18 +44,6 @@ class Fields(Case):
 
     def test_a_preset_draws_none(self):
         self.assertEqual(prepare(read_project("demo"), Engine()).warnings(), [])
-
-    def test_stack_is_applied_or_refused(self):
-        self.project()
-        train = ["train", "--solver", ".", "--workers", 1, "--set", "stack=true"]
-        if ENGINE == "caffe":
-            self.assert_refused(train, "stack: true needs PyTorch")
-            return
-        self.write(
-            "own.py", "import layers\nclass T(layers.Trigger):\n  def draw(s, x, p): return x"
-        )
-        self.assert_refused([*train, "--set", "layers.poison.trigger=own:T"], "stack: true needs")
-        self.assertFalse(Path("runs").exists())
 
 
 class ExperimentFiles(Case):

@@ -67,7 +67,6 @@ class Flags(NamedTuple):
     weights: str | None
     train_warmup: bool
     ignore_keys: Any
-    format1: bool
 
 
 def is_reference(values: Mapping[str, Any]) -> bool:
@@ -111,7 +110,7 @@ def convert(
         dotted.update(_states(flat))
     elif not flat.get("sampling_dirichlet", True):
         dotted["layers.{data}.partition"] = "equal"
-    elif not flags.format1:
+    else:
         # The authors' own draw, whatever our seed, so that the file's ids hold their images.
         dotted["layers.{data}.partition"] = {"name": "dba", "seed": 1}
     dotted.update(_attack(flat, dotted["warmup.rounds"]))

@@ -66,7 +66,7 @@ class CaffeBackend:
         for state in self._layer_states[backward]:
             state.restore()
         if not self._test_net_is_current:
-            write_weights(trainer, self._workload.layout, self._weights)
+            write_weights(trainer, self._workload.frozen, self._weights)
             self._test_net_is_current = True
         self._caffe.set_random_seed(self._workload.seed)
         return self._test_nets[backward]

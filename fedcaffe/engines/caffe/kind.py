@@ -29,7 +29,6 @@ class RealCaffe(Kind):
 
     def check(self, workload: Workload) -> None:
         require(workload.precision == "float32", f"precision {workload.precision} needs PyTorch")
-        require(not workload.stack, "stack: true needs PyTorch")
         require(
             "Python" in availability.real_caffe().layer_type_list(),
             "this Caffe was built without Python layers; rebuild it with WITH_PYTHON_LAYER := 1, "

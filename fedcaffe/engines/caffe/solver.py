@@ -13,7 +13,7 @@ from fedcaffe.nets.graph import blob_name
 from fedcaffe.nets.logits import predictions
 from fedcaffe.nets.prototxt import parse, to_text
 from fedcaffe.nets.schema import Message, pb
-from fedcaffe.nets.weights import Layout
+from fedcaffe.nets.subsets import Frozen
 from fedcaffe.nets.workload import Side, Workload
 from layers.user_code.layer_state import LayerState
 from layers.user_code.reads import listening
@@ -25,15 +25,15 @@ _DRIVERS_FIELDS = (
 ).split()
 
 
-def write_weights(net: Any, layout: Layout, weights: np.ndarray) -> None:
-    for name, arrays in layout.to_blobs(weights).items():
+def write_weights(net: Any, frozen: Frozen, weights: np.ndarray) -> None:
+    for name, arrays in frozen.whole.to_blobs(frozen.completed(weights)).items():
         for blob, values in zip(net.params[name], arrays):
             blob.data[...] = values
 
 
-def read_weights(net: Any, layout: Layout) -> np.ndarray:
-    blobs = {name: [blob.data for blob in net.params[name]] for name in layout.layers}
-    return layout.from_blobs(blobs, "the net")
+def read_weights(net: Any, frozen: Frozen) -> np.ndarray:
+    blobs = {name: [blob.data for blob in net.params[name]] for name in frozen.whole.layers}
+    return frozen.taken_from(frozen.whole.from_blobs(blobs, "the net"))
 
 
 def layer_states(net: Any, side: Side) -> list[LayerState]:
@@ -117,9 +117,9 @@ class Solver:
         layout = workload.layout
         self._learned = {
             key: (layout.entries[key], blob)
-            for name, layer in layout.layers.items()
+            for name, layer in workload.frozen.whole.layers.items()
             for key, blob in zip(layer.keys, self.net.params[name])
-            if layout.entries[key].role == "parameter"
+            if key in layout.entries and layout.entries[key].role == "parameter"
         }.values()
         self.solver.add_callback(self._on_start, self._on_gradients)
 
@@ -185,11 +185,11 @@ class Solver:
             self._scatter("diff", gradient * passes)
 
     def run(self, task: Task, weights: np.ndarray) -> Trained:
-        layout = self._workload.layout
+        layout, frozen = self._workload.layout, self._workload.frozen
         self._task, self._start = task, weights[: layout.parameters]
         self._summed = np.zeros_like(weights)
         self.solver.restore(str(self._fresh_state))
-        write_weights(self.net, layout, weights)
+        write_weights(self.net, frozen, weights)
         self._set_layers(task)
         trace = np.full((task.steps, 3), (np.nan, 0, 1))
         try:
@@ -197,7 +197,7 @@ class Solver:
                 self._passes = passes
                 self._step(task, step)
                 trace[step] = self._last_batch()
-            update = read_weights(self.net, layout) - weights
+            update = read_weights(self.net, frozen) - weights
         except _Diverged:
             update = np.full_like(weights, np.nan)
         return Trained(update[None], self._summed[None] if task.gradients else None, [trace])

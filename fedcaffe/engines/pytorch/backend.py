@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import NoReturn, Sequence
 
 import numpy as np
 import torch
@@ -12,14 +12,12 @@ from fedcaffe.engines.pytorch.evaluation import Evaluator
 from fedcaffe.engines.pytorch.inspection import Inspector
 from fedcaffe.engines.pytorch.kernels import buffers
 from fedcaffe.engines.pytorch.lanes import Lanes
-from fedcaffe.engines.pytorch.learners import Finished
+from fedcaffe.engines.pytorch.learner import Finished
 from fedcaffe.engines.pytorch.training import Trainer
 from fedcaffe.engines.tasks import Inspection, Request, Task, Trained
 from fedcaffe.errors import RunError
 from fedcaffe.nets.workload import Workload
-from layers.settings import InputError
 
-_LARGEST_STACK = 128
 _MOST_LANES = 16
 _WIDE_EVALUATION_BYTES = 2**32
 _WIDER_FOR_KERNELS = 2
@@ -27,25 +25,19 @@ _WIDER_FOR_KERNELS = 2
 
 
 class TorchBackend:
-    def __init__(self, workload: Workload, device: torch.device, stack: bool) -> None:
+    def __init__(self, workload: Workload, device: torch.device) -> None:
         self._workload, self._device = workload, device
         on_gpu = device.type == "cuda"
-        lanes = Lanes(workload, device, _MOST_LANES) if on_gpu and not stack else None
-        self._trainer: Any = lanes
-        self.stack_size = 1
-        if not (lanes and lanes.can_run):
-            self._trainer = trainer = Trainer(workload, device, stack)
-            self.stack_size = _LARGEST_STACK if trainer.can_stack else 1
-        if stack and workload.stack and self.stack_size == 1:
-            raise InputError(
-                "stack: true needs a net that runs no Python of your own and keeps the rows "
-                "of a batch apart, and a trigger that is a stamp; remove the setting"
-            )
-        self._lone_trainers: dict[tuple[str, ...], Trainer] = {}
+        lanes = Lanes(workload, device, _MOST_LANES) if on_gpu else None
+        self._lanes = lanes if lanes and lanes.can_run else None
+        # By the taps of their tasks. Without lanes, the first is made now, so that it fails now.
+        self._trainers: dict[tuple[str, ...], Trainer] = {}
+        if self._lanes is None:
+            self._trainers[()] = Trainer(workload, device)
         self._inspector = Inspector(workload, device)
         self._evaluator = Evaluator(workload, device)
         self.batch_size = workload.test.data.batch_size
-        if (stack or on_gpu) and self._evaluator.batches_are_free():
+        if on_gpu and self._evaluator.batches_are_free():
             self.batch_size *= max(_WIDE_EVALUATION_BYTES // workload.test.activation_bytes(), 1)
         elif devices.Target.of(workload, device).kernels and self._evaluator.batches_are_free():
             self.batch_size *= _WIDER_FOR_KERNELS
@@ -63,41 +55,30 @@ class TorchBackend:
         return Trained(matrices.on_host(trained.updates), gradients, trained.traces)
 
     def _trained(self, tasks: Sequence[Task]) -> Trained:
-        """Plain tasks train together, the longest first. Each of the others trains alone."""
-        order = sorted(range(len(tasks)), key=lambda index: -tasks[index].steps)
-        plain = [index for index in order if self._trainer.is_plain(tasks[index])]
-        others = sorted(set(order) - set(plain))
+        """Plain tasks train in the lanes, if there are any. Each of the others trains alone."""
+        lanes = self._lanes
+        plain = [index for index, task in enumerate(tasks) if lanes and lanes.is_plain(task)]
+        others = [index for index in range(len(tasks)) if index not in plain]
         parts = [self._alone(tasks[index]) for index in others]
-        if plain and isinstance(self._trainer, Lanes):
-            plain.sort()  # Lanes find their own order, and then no row has to move.
-            parts.append(self._in_lanes([tasks[index] for index in plain]))
-        else:
-            parts += self._in_stacks([tasks[index] for index in plain])
+        if lanes and plain:
+            parts.append(self._in_lanes(lanes, [tasks[index] for index in plain]))
         return Trained.joined(parts, others + plain, torch.stack)
 
     def _alone(self, task: Task) -> Trained:
-        if task.taps not in self._lone_trainers:
-            self._lone_trainers[task.taps] = Trainer(self._workload, self._device, False, task.taps)
-        return _with_traces([task], self._lone_trainers[task.taps].run([task], self._weights))
+        if task.taps not in self._trainers:
+            self._trainers[task.taps] = Trainer(self._workload, self._device, task.taps)
+        try:
+            return _with_traces([task], self._trainers[task.taps].run(task, self._weights))
+        except RuntimeError as error:
+            _refuse(error, "one participant's batch")
 
-    def _in_lanes(self, tasks: Sequence[Task]) -> Trained:
+    def _in_lanes(self, lanes: Lanes, tasks: Sequence[Task]) -> Trained:
         while True:
             try:
-                return _with_traces(tasks, self._trainer.run(tasks, self._weights))
+                return _with_traces(tasks, lanes.run(tasks, self._weights))
             except RuntimeError as error:
-                count = min(self._trainer.count, len(tasks))
-                self._trainer.resize(_halved(count, "one participant's batch", error))
-
-    def _in_stacks(self, tasks: Sequence[Task]) -> list[Trained]:
-        waiting, parts = list(tasks), []
-        while waiting:
-            stack = waiting[: self.stack_size]
-            try:
-                parts.append(_with_traces(stack, self._trainer.run(stack, self._weights)))
-                del waiting[: len(stack)]
-            except RuntimeError as error:
-                self.stack_size = _halved(len(stack), "one participant's batch", error)
-        return parts
+                count = min(lanes.count, len(tasks))
+                lanes.resize(_halved(count, "one participant's batch", error))
 
     def logits(self, request: Request) -> np.ndarray:
         if not self._evaluator_is_current:
@@ -120,8 +101,8 @@ class TorchBackend:
         return runner.copies.classes() if runner else ()
 
     def close(self) -> None:
-        if isinstance(self._trainer, Lanes):
-            self._trainer.resize(self._trainer.count)
+        if self._lanes:
+            self._lanes.resize(self._lanes.count)
         buffers.release()
 
 
@@ -132,8 +113,13 @@ def _with_traces(tasks: Sequence[Task], finished: Finished) -> Trained:
 
 
 def _halved(size: int, least: str, error: RuntimeError) -> int:
-    if not devices.is_out_of_memory(error):
-        raise error
-    if size == 1:
-        raise RunError(f"the device's memory cannot hold {least}") from error
+    """The size to try next, after an error that may be a lack of memory."""
+    if size == 1 or not devices.is_out_of_memory(error):
+        _refuse(error, least)
     return size // 2
+
+
+def _refuse(error: RuntimeError, least: str) -> NoReturn:
+    if devices.is_out_of_memory(error):
+        raise RunError(f"the device's memory cannot hold {least}") from error
+    raise error

@@ -60,9 +60,9 @@ class Target(NamedTuple):
     """Whether our own take part. They see one participant's float32 on the CPU."""
 
     @classmethod
-    def of(cls, workload: Workload, device: torch.device, alone: bool = True) -> Target:
+    def of(cls, workload: Workload, device: torch.device, in_lanes: bool = False) -> Target:
         planar = device.type == "cuda" and workload.precision == "float32"
-        suits = alone and device.type == "cpu" and workload.precision != "bfloat16"
+        suits = not in_lanes and device.type == "cpu" and workload.precision != "bfloat16"
         return cls(device, planar, workload.kernels and suits)
 
 

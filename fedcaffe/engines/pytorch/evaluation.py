@@ -29,7 +29,7 @@ class Evaluator:
         self._workload, self._device, self._side = workload, device, workload.test
         target = devices.Target.of(workload, device)
         self.program = Program(workload.test, [workload.test.logits], target, TEST)
-        self._packing = packing_for(workload.layout, device)
+        self._packing = packing_for(workload, device)
         self._data = DeviceData(workload.test.data, False, device)
         self._is_observed = bool(workload.test.observers())
         self._poisoner: Poisoner | None = None

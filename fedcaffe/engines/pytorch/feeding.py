@@ -27,30 +27,30 @@ class DeviceData:
     def batch(
         self, indices: Tensor, moves: Tensor | None = None, extra: Sequence[Tensor] = ()
     ) -> tuple[Tensor, Tensor]:
-        """As `Source.examples`, for indices of any shape."""
-        flat, count, settings = indices.reshape(-1), len(self._labels), self.source.settings
-        own = flat.clamp(max=count - 1) if extra else flat
+        """The images and labels that `Source.examples` gives."""
+        count, settings = len(self._labels), self.source.settings
+        own = indices.clamp(max=count - 1) if extra else indices
         images, labels = self._images.index_select(0, own), self._labels[own]
         if settings.crop_size and moves is not None:
-            images = _windows(images, moves.reshape(-1) // 2, self.source.shape[1:])
+            images = _windows(images, moves // 2, self.source.shape[1:])
         elif settings.crop_size:
             images = images[self.source.centre]
         images = images / 255 if images.dtype == torch.uint8 else images
         if extra:
-            is_extra, rows = flat >= count, (flat - count).clamp(min=0)
+            is_extra, rows = indices >= count, (indices - count).clamp(min=0)
             images = torch.where(
                 is_extra.view(-1, *[1] * (images.ndim - 1)), extra[0][rows], images
             )
             labels = torch.where(is_extra, extra[1][rows], labels)
         if moves is not None and settings.crop_padding:
             padded = F.pad(images, [settings.crop_padding] * 4)
-            images = _windows(padded, moves.reshape(-1) // 2, self.source.shape[1:])
+            images = _windows(padded, moves // 2, self.source.shape[1:])
         if moves is not None and settings.flip:
             images = torch.where(moves.reshape(-1, 1, 1, 1) % 2 == 1, images.flip(-1), images)
         if moves is not None and self._mean is not None:
-            is_own = (flat < count).reshape(-1, 1, 1, 1)
-            images = images + self._mean_offsets(self._mean, moves.reshape(-1)) * is_own
-        return images.unflatten(0, indices.shape), labels.reshape(indices.shape)
+            is_own = (indices < count).reshape(-1, 1, 1, 1)
+            images = images + self._mean_offsets(self._mean, moves) * is_own
+        return images, labels
 
     def _mean_offsets(self, mean: Tensor, moves: Tensor) -> Tensor:
         moved = _windows(mean.expand(len(moves), *mean.shape), moves // 2, self.source.shape[1:])

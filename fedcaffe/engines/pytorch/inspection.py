@@ -27,7 +27,7 @@ class Inspector:
         self._side = replace(side, graph=side.graph.leading_to([side.logits]))
         self._seed, self._device = workload.seed, device
         self._target = devices.Target.of(workload, device)
-        self._packing = packing_for(workload.layout, device)
+        self._packing = packing_for(workload, device)
         conducts = [node.attrs["conduct"] for node in side.graph.nodes if node.type == MODULE]
         self._doubles_one_row = any(each.doubles_one_row for each in conducts)
         self._programs: dict[tuple[tuple[str, ...], bool], Program] = {}

@@ -77,4 +77,4 @@ class PyTorch(Kind):
         from fedcaffe.engines.pytorch.backend import TorchBackend
 
         device = exits.enter_context(devices.selected(place.gpu, place.sharers))
-        return TorchBackend(workload, device, place.stack)
+        return TorchBackend(workload, device)

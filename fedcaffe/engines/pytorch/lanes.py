@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from fedcaffe.engines.pytorch import devices
-from fedcaffe.engines.pytorch.learners import Finished, Learners, multipliers
+from fedcaffe.engines.pytorch.learner import Finished, Learner, multipliers
 from fedcaffe.engines.pytorch.objective import Objective, Stamp
 from fedcaffe.engines.pytorch.packing import Aligned
 from fedcaffe.engines.pytorch.scripts import Script, script_for
@@ -71,18 +71,18 @@ class _Lane:
         self,
         workload: Workload,
         objective: Objective,
-        learners: Learners,
+        learner: Learner,
         size: int,
         device: torch.device,
     ) -> None:
-        self._workload, self._objective, self._learners = workload, objective, learners
+        self._workload, self._objective, self._learner = workload, objective, learner
         self._size, self._device = size, device
         self.graphs = _Graphs(device)
-        self._blobs = learners.blobs(0)
+        self._blobs = learner.blobs()
         # A record is a pass's indices, its moves, its count of real images, and the step's rate.
         self._page = torch.zeros((_PAGE, 2 * size + 2), dtype=torch.int64, device=device)
         self._record = torch.zeros_like(self._page[:1])
-        self._rate = self._record.view(torch.float32)[:, -1:]
+        self._rate = self._record.view(torch.float32)[0, -1]
         self._cursor = torch.zeros(1, dtype=torch.int64, device=device)
         self._measured = torch.zeros((_PAGE, 2), device=device)
         self._positions = torch.arange(size, device=device)
@@ -93,7 +93,7 @@ class _Lane:
         self, task: Task, script: Script, weights: Tensor, measured: Tensor
     ) -> Iterator[None]:
         """Launch the task, yielding after each pass, whose loss and score go in `measured`."""
-        self._learners.begin([task], weights)
+        self._learner.begin(task, weights)
         self._set_stamp(task)
         generator = self._masks and torch.Generator(self._device)
         if generator:
@@ -102,7 +102,7 @@ class _Lane:
         captures_step = task.hook is None and self._workload.rule.type != "Adam"
         counts = self._paged(script, measured)
         for step, passes in enumerate(script.passes):
-            self._learners.drop_momentum(step)
+            self._learner.drop_momentum(step)
             for repeat in range(passes):
                 count = next(counts)
                 if generator:
@@ -113,15 +113,14 @@ class _Lane:
                 self.graphs.play(kind, partial(self._pass, kind))
                 yield
             if not captures_step:
-                self._learners.step(step, [passes], self._rate)
+                self._learner.step(step, passes, self._rate)
         next(counts, None)
 
     def results(self) -> tuple[Tensor, Tensor | None]:
-        return self._learners.results()
+        return self._learner.results()
 
     def _set_stamp(self, task: Task) -> None:
-        found = self._objective.stamps([task])
-        stamp = tuple(devices.upload(values, self._device)[0] for values in found)
+        stamp = self._objective.stamp(task)
         self._stamp = self._stamp or tuple(map(torch.empty_like, stamp))
         for place, values in zip(self._stamp, stamp):
             place.copy_(values)
@@ -149,16 +148,16 @@ class _Lane:
         self._measured.index_copy_(0, self._cursor, torch.stack([loss.detach(), right])[None])
         self._cursor += 1
         if kind.step_passes:
-            self._learners.step(0, [kind.step_passes], self._rate)
+            self._learner.step(0, kind.step_passes, self._rate)
 
 
 class Lanes:
     def __init__(self, workload: Workload, device: torch.device, count: int) -> None:
         self._workload, self._device, self.count = workload, device, count
-        self._target = target = devices.Target.of(workload, device, alone=False)
+        self._target = target = devices.Target.of(workload, device, in_lanes=True)
         self._objective = Objective(workload, target)
         self.can_run, self.is_plain = self._objective.stays_on_device(), self._objective.is_plain
-        self._packing = Aligned(workload.layout, device, channels_last=not target.planar)
+        self._packing = Aligned(workload, device, channels_last=not target.planar)
         self._multipliers = multipliers(self._packing, device)
         source = self._objective.data.source
         held = max(map(len, source.shares))
@@ -173,8 +172,8 @@ class Lanes:
 
     def _new_lane(self) -> _Lane:
         workload, device = self._workload, self._device
-        learners = Learners(workload.rule, self._packing, self._multipliers, 1, self._target)
-        return _Lane(workload, self._objective, learners, self._size, device)
+        learner = Learner(workload.rule, self._packing, self._multipliers, self._target)
+        return _Lane(workload, self._objective, learner, self._size, device)
 
     def run(self, tasks: Sequence[Task], weights: Tensor) -> Finished:
         count = min(self.count, len(tasks))
@@ -193,9 +192,9 @@ class Lanes:
                 scripts[row] = script_for(tasks[row], source, self._workload.rule, self._size)
                 yield from lane.train(tasks[row], scripts[row], packed, measured[row])
                 update, summed = lane.results()
-                updates[row] = update[0]
+                updates[row] = update
                 if gradients is not None and summed is not None:
-                    gradients[row] = summed[0]
+                    gradients[row] = summed
 
         _take_turns([(lane.graphs.stream, work(lane)) for lane in lanes])
         return Finished(updates, gradients, _traces(measured, scripts))

@@ -1,4 +1,4 @@
-"""One participant's loss on one batch, as a pure function that can be stacked or captured."""
+"""One participant's loss on one batch, as a pure function that a CUDA graph can capture."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcaffe.engines.pytorch.devices import Target
+from fedcaffe.engines.pytorch.devices import Target, upload
 from fedcaffe.engines.pytorch.feeding import DeviceData, draw_on_host
 from fedcaffe.engines.pytorch.program import Program, flowing
 from fedcaffe.engines.tasks import Task
@@ -20,7 +20,7 @@ from layers.poison import Poisoner, stamped
 _READ_BY_ROW = ("BatchNorm", "Dropout", "SoftmaxWithLoss", "EuclideanLoss")
 
 Stamp = tuple[Tensor, ...]
-"""Keep, add and whether the task strikes; or nothing, for clean batches."""
+"""What a triggered image is multiplied by and what is added; or nothing, for clean batches."""
 
 
 class Objective:
@@ -63,22 +63,19 @@ class Objective:
             and set(fillers) <= {"constant"}
         )
 
-    def stamps(self, tasks: Sequence[Task]) -> tuple[np.ndarray, ...]:
-        """The tasks' stamps, stacked."""
-        layer, strikes = self._side.poison_layer, np.array([t.part is not None for t in tasks])
-        if not (layer and strikes.any()):
+    def stamp(self, task: Task) -> Stamp:
+        layer, poisoner = self._side.poison_layer, self._poisoner_of(task)
+        if task.part is None or layer is None or poisoner is None:
             return ()
         shape = self._side.graph.shapes[layer.inputs[0]][1:]
-        keeps, adds = np.ones((2, len(tasks), *shape), np.float32)
-        for row, task in enumerate(tasks):
-            poisoner = self._poisoner_of(task)
-            if task.part is not None and poisoner and (terms := poisoner.terms(shape, task.part)):
-                keeps[row], adds[row] = terms
-        return keeps, adds, strikes
+        terms = np.ones((2, *shape), np.float32)
+        if fixed := poisoner.terms(shape, task.part):
+            terms[0], terms[1] = fixed
+        return tuple(upload(terms, self._device))
 
-    def new_masks(self, *rows: int) -> list[Tensor]:
+    def new_masks(self, rows: int) -> list[Tensor]:
         shapes = [self._side.graph.shapes[node.inputs[0]][1:] for node in self._dropouts]
-        return [torch.ones((*rows, *shape), device=self._device) for shape in shapes]
+        return [torch.ones((rows, *shape), device=self._device) for shape in shapes]
 
     def draw_masks(self, masks: Sequence[Tensor], generator: torch.Generator) -> None:
         """From a participant's own generator, so that its company does not change them."""
@@ -91,7 +88,7 @@ class Objective:
         params: Mapping[str, Tensor],
         batch: tuple[Tensor, Tensor],
         stamp: Stamp,
-        masks: Sequence[Tensor],
+        masks: Sequence[Tensor] = (),
         rows: Tensor | None = None,
         task: Task | None = None,
     ) -> tuple[Tensor, Tensor]:
@@ -128,12 +125,11 @@ class Objective:
         poisoner = self._poisoner_of(task)
         if not stamp or poisoner is None:
             return images, labels, None
-        keep, add, strikes = stamp
-        rows = poisoner.rows(labels) & strikes
+        rows = poisoner.rows(labels)
         if task and task.part is not None and not poisoner.has_fixed_stamps:
             drawn = draw_on_host(poisoner, images, task.part, rows)
         else:
-            drawn = stamped(images, keep, add)
+            drawn = stamped(images, *stamp)
         return (*poisoner.mixed(images, labels, drawn, rows, torch.where), rows)
 
     def _extra_loss(self, hook: Hook, values: Mapping[str, Tensor], poisoned: Tensor | None) -> Any:

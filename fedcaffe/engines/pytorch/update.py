@@ -1,4 +1,4 @@
-"""Caffe's update rules, on one blob, one weight vector, or a stack of vectors."""
+"""Caffe's update rules, on one blob or on the weight vector."""
 
 from __future__ import annotations
 

@@ -8,12 +8,14 @@ import re
 import shlex
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, ContextManager, Mapping, Sequence
+from typing import Any, ContextManager, Mapping, NamedTuple, Sequence
 
 from tabulate import tabulate
 
 from fedcaffe.config import presets
+from fedcaffe.config.from_python import plain
 from fedcaffe.config.overrides import as_flags, flattened, nested
+from fedcaffe.config.project import Data, data_settings
 from fedcaffe.engines.engine import choose_kind, parse_gpus
 from fedcaffe.launch.ranking.table import Table
 from fedcaffe.launch.sweeps.grid import AXES, Cell, read_sweep
@@ -23,10 +25,10 @@ from fedcaffe.nets.spec import require
 from fedcaffe.runs.alike import grouped
 from fedcaffe.runs.files import default_folder, is_vacant, locked, write_atomically
 from fedcaffe.runs.reader import Run
-from fedcaffe.runs.report.ranking import write_ranking
 from fedcaffe.runs.report.standings import Standings
 from fedcaffe.runs.results import Result
 from layers import datasets
+from layers.user_code.trust import trusting
 
 log = logging.getLogger("fedcaffe")
 
@@ -34,7 +36,7 @@ STANDARD = presets.FOLDER / "sweeps" / "standard.yaml"
 _RUNS = "sweep"
 # Who attacks, when, and with what aim are the table's to say.
 _OWN_SETTINGS = {
-    "defence": r"defence\.(?!name$).*|clip|noise",
+    "defence": r"defence\.(?!name$).*|clip|noise|(client|repair)(\..*)?",
     "attack": (
         r"attack\.method\.(?!name$).*"
         r"|attack\.(defaults|whole_trigger|rate|epochs|rate_drops|momentum_drops|extra_data)"
@@ -43,40 +45,54 @@ _OWN_SETTINGS = {
 }
 
 
+class Ranking(NamedTuple):
+    path: Path
+    """The folder that has `report.html`."""
+    rows: list[dict[str, str]]
+    """The ranking's table, as the report shows it."""
+
+
 def rank(
     file: str | Path | None = None,
     *,
-    defence: Sequence[str] = (),
-    attack: Sequence[str] = (),
+    defence: Any = None,
+    attack: Any = None,
     seeds: Sequence[int] | None = None,
     engine: str = "auto",
-    gpu: str | None = None,
+    gpu: str | int | Sequence[int] | None = None,
     workers: int | None = None,
-    data: str | None = None,
+    data: Data = None,
     settings: Mapping[str, Any] | None = None,
     out: str | Path | None = None,
     resume: bool = False,
     ray: str | None = None,
-) -> None:
-    """Without a new method, it stores each result beside the table's file as the run ends."""
+    trust_code: bool = False,
+) -> Ranking:
+    """Run `fedcaffe rank`: set a defence or an attack among a table's stored results.
+
+    `defence` is that setting: a name, a class, an instance, or a list of stages and a rule.
+    `attack` is `attack.method`. For several, give a dict from each one's label to it.
+    With neither, it runs what the table lacks, and stores the results beside the table's file.
+    """
     require(not (defence and attack), "give either --defence or --attack")
-    axis, names, settings = "attack" if attack else "defence", attack or defence, settings or {}
-    _refuse_shared_settings(settings, axis if names else None)
+    axis, settings = "attack" if attack else "defence", plain(settings or {})
+    methods = _labelled(attack or defence)
+    _refuse_shared_settings(settings, axis if methods else None)
     table, own = Table(read_sweep(file or STANDARD, seeds=seeds), data, engine), []
-    for name in dict.fromkeys(names):
-        table, label = table.adding(axis, name, settings)
+    for name, method in methods.items():
+        table, label = table.adding(axis, name, method, settings)
         own.append(label)
     folder = default_folder(f"{table.grid.name}-rank", resume) if out is None else Path(out)
     runs = folder.absolute() / _RUNS
     _require_usable(folder, resume)
     flags = [
-        *((axis, name) for name in names),
-        ("data", data),
+        *((axis, each if isinstance(each, str) else json.dumps(each)) for each in methods.values()),
+        ("data", _named(data)),
         ("engine", choose_kind(engine).name),
     ]
     command = _command(table, flags, settings)
 
-    with datasets.remembering():
+    with datasets.remembering(), trusting(trust_code):
         results = table.stored()
         due = _due(table, results, axis, own)
         cells = {runs / cell.folder: cell for cell in due}
@@ -99,6 +115,33 @@ def rank(
             if standings.cells:
                 _report(table.grid.name, standings, command, folder, _problems(cells, failures))
     require_no_failures(failures, len(due))
+    header, *rows = standings.ranking()
+    return Ranking(folder, [dict(zip(header, row)) for row in rows])
+
+
+def _labelled(given: Any) -> dict[str, Any]:
+    """The methods to rank, as plain settings under their labels."""
+    if not given:
+        return {}
+    if isinstance(given, Mapping) and "name" not in given:
+        return plain(given)
+    method = plain({"method": given})["method"]
+    return {label_of(method): method}
+
+
+def label_of(method: Any) -> str:
+    """What a table calls a method that is given as plain settings."""
+    if isinstance(method, list):
+        return " then ".join(map(label_of, method))
+    options = dict(method) if isinstance(method, dict) else {"name": method}
+    name = re.sub(r"^notebook_\w+:", "", str(options.pop("name", "")))
+    listed = ", ".join(f"{key}={json.dumps(value)}" for key, value in options.items())
+    return f"{name}({listed})" if listed else name
+
+
+def _named(data: Data) -> str | None:
+    named = data_settings(data) if data else {}
+    return named.get("root") or named.get("dataset")
 
 
 def _refuse_shared_settings(settings: Mapping[str, Any], axis: str | None) -> None:
@@ -144,6 +187,8 @@ def _problems(cells: Mapping[Path, Cell], failures: Mapping[Path, str]) -> dict[
 def _report(
     title: str, standings: Standings, command: str, out: Path, problems: Mapping[str, list[str]]
 ) -> None:
+    from fedcaffe.runs.report.ranking import write_ranking  # Matplotlib is slow to import.
+
     log.info("%s", tabulate(standings.ranking(), "firstrow", disable_numparse=True))
     for line in standings.gaps():
         log.info("%s", line)

@@ -21,11 +21,11 @@ from fedcaffe.runs.report.standings import Standings
 from fedcaffe.runs.resolved import digest, flat_settings
 from fedcaffe.runs.results import Kind, Result, read_results, write_results
 from fedcaffe.simulation.fitting import lacks_fixed_cohort
-from fedcaffe.simulation.setup import prepare
+from fedcaffe.simulation.setup import Simulation, prepare
 from layers.settings import InputError
 from layers.user_code.reads import changed_files
 
-_CHOICES = {"defence": "defence.name", "attack": "attack.method.name"}
+_CHOICES = {"defence": "defence", "attack": "attack.method"}
 _SUMMARIZED = ("lifespan", "outlasts_run", "attackers_stopped", "honest_wronged", "auc")
 
 
@@ -54,14 +54,16 @@ class Table:
         index = AXES.index(axis)
         return list(dict.fromkeys(cell.labels[index] for cell in self.cells))
 
-    def adding(self, axis: str, name: str, settings: Mapping[str, Any]) -> tuple[Table, str]:
-        """The table with this method in it, and the method's label there."""
-        is_listed = name in self.labels(axis)
-        if is_listed and not settings:
+    def adding(
+        self, axis: str, name: str, method: Any, settings: Mapping[str, Any]
+    ) -> tuple[Table, str]:
+        """The table with a method in it, and its label there. It may be an entry's `name`."""
+        is_listed = method in self.labels(axis)
+        if is_listed and not settings and name == method:
             return self, name
-        label = name if not is_listed else f"{name}, changed"
+        label = f"{name}, changed" if name in self.labels(axis) else name
         listed = dict(zip(self.labels(axis), self.grid.file.grid[axis].values()))
-        given = nested(listed[name] if is_listed else {_CHOICES[axis]: name})
+        given = nested(listed[method] if is_listed else {_CHOICES[axis]: method})
         variants = {**listed, label: merge(given, nested(settings), partial=True)}
         file = self.grid.file.model_copy(update={"grid": {**self.grid.file.grid, axis: variants}})
         table = Table(replace(self.grid, file=file), self._data, self._engine)
@@ -101,11 +103,20 @@ class Table:
         return [cell for cell in self.cells if self.definitions[cell.labels].is_applicable]
 
     @cached_property
-    def checksum(self) -> str:
-        """Of the data, which all cells share."""
+    def _first(self) -> Simulation:
         with Engine(self._engine) as engine:
             project = self.grid.project((self.applicable_cells() or self.cells)[0], self._data)
-            return _checksum(prepare(project, engine).checksums())
+            return prepare(project, engine)
+
+    @property
+    def checksum(self) -> str:
+        """Of the data, which all cells share."""
+        return _checksum(self._first.checksums())
+
+    def _protocol(self, cell: Cell) -> str:
+        """A cell's digest. It also says if frozen parameters, which bear on results, are apart."""
+        frozen, digest = self._first.workload.frozen, self.definitions[cell.labels].protocol
+        return f"{digest}/frozen" if frozen.layout.parameters < frozen.whole.parameters else digest
 
     def stored(self) -> list[Result]:
         return read_results(self.results_path)
@@ -119,7 +130,7 @@ class Table:
         found = {}
         for cell in self.applicable_cells():
             definition = self.definitions[cell.labels]
-            for result in known.get((definition.protocol, cell.seed), ()):
+            for result in known.get((self._protocol(cell), cell.seed), ()):
                 if self._has_same_files(result, definition):
                     labelled = result.model_copy(update=dict(zip(AXES, cell.labels)))
                     found[cell.labels, cell.seed] = labelled
@@ -151,19 +162,19 @@ class Table:
         accuracy, success = (summary.curve(run, name) for name in ("accuracy", "attack_success"))
         end = run.settings["attack.stop"] or run.last_round
         last = min((round for round in accuracy if round >= end), default=run.last_round)
-        measures = summary.summarize(run)
+        measures, repaired = summary.summarize(run), summary.repaired_scores(run, last)
         folder, reads = self.results_path.parent, run.info.get("reads", {})
         return Result(
             **{key: measures[key] for key in _SUMMARIZED},
             defence=cell.labels[0],
             attack=cell.labels[1],
             seed=cell.seed,
-            protocol=self.definitions[cell.labels].protocol,
+            protocol=self._protocol(cell),
             data=self.checksum,
             version=run.info["versions"]["fedcaffe"],
             engine=run.info["engine"],
-            accuracy=accuracy[last],
-            attack_success=success.get(last),
+            accuracy=repaired.get("accuracy", accuracy[last]),
+            attack_success=repaired.get("attack_success", success.get(last)),
             accuracy_curve=accuracy,
             success_curve=success,
             reads={os.path.relpath(path, folder): each for path, each in reads.items()},

@@ -21,7 +21,7 @@ from typing import Any, Callable, Dict, Sequence
 from fedcaffe.engines.kind import Kind
 from fedcaffe.launch.sweeps.jobs import Ended, Job, Runner
 from fedcaffe.nets.spec import require
-from fedcaffe.runs import board
+from fedcaffe.runs import board, checkpoint
 from fedcaffe.runs.checkpoint import CHECKPOINT
 from fedcaffe.runs.files import LOCK, write_atomically
 from fedcaffe.runs.reader import FINAL, REPORT, UPDATES, Run
@@ -235,6 +235,7 @@ class RayExecutor:
                 set_aside(folder)
                 _unpack(files, folder)
                 drop_set_aside(folder)
+                checkpoint.tidy(folder)
                 if Run(folder).settings.get("tensorboard"):
                     board.Board(Run(folder)).close()
             if done:

@@ -13,7 +13,7 @@ from typing import Any, Dict, List, Mapping, Optional, Sequence
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from fedcaffe.config import presets
+from fedcaffe.config import migration, presets
 from fedcaffe.config.overrides import laid_over, merge, nested
 from fedcaffe.config.project import Data, ProjectFiles, read_project
 from fedcaffe.config.recorded import Recorded
@@ -97,6 +97,8 @@ class Grid:
             common = _settings([self._implied(), file.set], files)
             chosen = _settings([settings for _, settings in choices], files)
             settings = laid_over(common, chosen, partial=True)
+            if self.path:
+                settings, _ = migration.stored_experiment(settings, {}, is_a_run=False)
             settings = laid_over(settings, _settings([self.overrides], files), partial=True)
             labels = tuple(label for label, _ in choices)
             cells.append(
@@ -110,12 +112,10 @@ class Grid:
         except InputError:  # The check of the cell reports it, with its place.
             return False
 
-    def project(
-        self, cell: Cell, data: Data, format1: bool = False, recorded: Recorded | None = None
-    ) -> ProjectFiles:
+    def project(self, cell: Cell, data: Data, recorded: Recorded | None = None) -> ProjectFiles:
         given = cell.solver, cell.params, cell.settings, data
         beside = self.path.parent if self.path else Path()
-        return read_project(*given, beside=beside, format1=format1, recorded=recorded)
+        return read_project(*given, beside=beside, recorded=recorded)
 
 
 def _settings(parts: Sequence[Mapping[str, Any]], files: dict[str, Any]) -> dict[str, Any]:

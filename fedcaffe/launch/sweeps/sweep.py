@@ -8,8 +8,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 
-from fedcaffe.config.formats import INFO, is_format1
-from fedcaffe.config.overrides import as_flags, plain
+from fedcaffe.config.formats import INFO
+from fedcaffe.config.from_python import plain
+from fedcaffe.config.overrides import as_flags
 from fedcaffe.config.project import Data, data_settings
 from fedcaffe.config.recorded import recorded_in
 from fedcaffe.config.roles import Role, only
@@ -64,14 +65,23 @@ def sweep(
     resume: bool = False,
     ray: str | None = None,
     model: Any = None,
+    defence: Any = None,
+    attack: Any = None,
+    client: Any = None,
+    repair: Any = None,
     trust_code: bool = False,
 ) -> Sweep:
-    """Run `fedcaffe sweep`. `grid` is a sweep file's, and needs no file."""
+    """Run `fedcaffe sweep`. `grid` is a sweep file's, and needs no file.
+
+    As in `train`, a plug-in may be a class or an instance, in `grid` too.
+    """
     # Matplotlib is slow to import, and workers never need it.
     from fedcaffe.launch.sweeps.results import write_results
 
-    given = {"solver": solver, "seeds": seeds, "grid": grid}
-    read = read_sweep(file, **plain({**given, "settings": with_shortcuts(settings, model=model)}))
+    given: dict[str, Any] = {"solver": solver, "seeds": seeds, "grid": grid}
+    methods = {"defence": defence, "attack": attack, "client": client, "repair": repair}
+    given["settings"] = with_shortcuts(settings, model=model, **methods)
+    read = read_sweep(file, **plain(given))
     folder = default_folder(read.name, resume) if out is None else Path(out)
     means = Means(engine, parse_gpus(gpu), workers, ray)
     with trusting(trust_code):
@@ -121,13 +131,9 @@ def finished(
     require(resume or not is_sweep, f"{folder}: holds a sweep; add --resume, or give another --out")
     require(is_sweep or is_vacant(folder), f"{folder}: is not empty; give another --out")
     require(workers is None or workers > 0, f"workers must be at least 1, not {workers}")
-    # New runs follow the old ones' rules, since they are averaged with them.
-    format1 = any(is_format1(file.parent) for file in folder.glob(f"runs/**/{INFO}"))
-    if format1:
-        log.warning("This sweep began in format 1, so all its runs keep that format's rules")
     with Engine(engine, gpus, workers=1) as checker:
         simulations = {
-            folder / cell.folder: _checked(grid, cell, folder, data, checker, format1)
+            folder / cell.folder: _checked(grid, cell, folder, data, checker)
             for cell in with_progress(cells, "Checking")
         }
         found = (
@@ -151,15 +157,13 @@ def _refuse_changed_runs(simulations: dict[Path, Simulation]) -> None:
         check_resume(simulations[folder], folder)
 
 
-def _checked(
-    grid: Grid, cell: Cell, folder: Path, data: Data, engine: Engine, format1: bool
-) -> Simulation:
+def _checked(grid: Grid, cell: Cell, folder: Path, data: Data, engine: Engine) -> Simulation:
     own = folder / cell.folder
     # A new seed keeps the options of the seeds that it is averaged with.
     others = (recorded_in(other, resumes=False) for other in sorted(own.parent.glob("seed-*")))
     recorded = recorded_in(own) or next(filter(None, others), None)
     try:
-        project = grid.project(cell, data, format1, recorded)
+        project = grid.project(cell, data, recorded)
         refuse_lost_protocol(project, own)
         return prepare(project, engine)
     except InputError as error:

@@ -31,6 +31,7 @@ class AttackContext:
     cohort: int
     server_rate: float
     defence: Defence
+    """The server's rule, which is the last of its defences."""
     clip: float | None
     random: np.random.RandomState
     of_gradients: bool = False
@@ -47,6 +48,8 @@ class AttackContext:
     """The training images of `attack.extra_data`, or those that the adversary reserved."""
     earlier: tuple[np.ndarray, ...] = ()
     """For a `Training` that goes in turn, the updates of the strikers before this one."""
+    stages: tuple[Defence, ...] = ()
+    """The defences that come before the rule."""
     input_std: Callable[[], np.ndarray] | None = None
     """What `normalize` divides an input by or, without it, each channel's deviation in the data."""
 
@@ -87,6 +90,8 @@ class Sending(Choice):
 
     poisons: ClassVar[bool] = True
     """False for untargeted attacks, whose senders train as honest participants do."""
+    reads_on_device: ClassVar[bool] = False
+    """Whether it reads updates through `methods.matrix` alone. Users' classes get arrays."""
 
     @abstractmethod
     def send(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:

@@ -39,14 +39,9 @@ class Reserved(NamedTuple):
 @dataclass(frozen=True)
 class Caller:
     context: AttackContext
-    strict: bool = True
-    """Without it, what format 1 let pass still does."""
-
-    def _is_guarded(self, plugin: Choice) -> bool:
-        return self.strict and not is_built_in(plugin)
 
     def _context_for(self, plugin: Choice) -> AttackContext:
-        return own_copy(self.context) if self._is_guarded(plugin) else self.context
+        return self.context if is_built_in(plugin) else own_copy(self.context)
 
     def plan(self, adversary: Adversary, state: MethodState) -> tuple[Strike, MethodState]:
         with calling(adversary, "plan") as call:
@@ -89,14 +84,14 @@ class Caller:
         for training in trainings:
             with calling(training, "prepare") as call:
                 arrays = training.prepare(self._context_for(training))
-            is_usable = arrays is None or isinstance(arrays, Mapping) or not self.strict
+            is_usable = arrays is None or isinstance(arrays, Mapping)
             call.require(is_usable, "must return a dict of arrays")
             parts.append((training, {} if arrays is None else arrays))
-        return Hook(tuple(parts), self.strict)
+        return Hook(tuple(parts))
 
     def send(self, sending: Sending, updates: Matrix, gradients: Matrix | None, rows: Rows) -> None:
         """Put what the strikers send in their rows."""
-        if isinstance(sending, Scaling) and (only_scales(sending) or not self.strict):
+        if isinstance(sending, Scaling) and only_scales(sending):
             factors = self._factors(sending, updates, rows)
             with np.errstate(over="ignore", invalid="ignore"):
                 for matrix in (matrix for matrix in (updates, gradients) if matrix is not None):
@@ -123,7 +118,7 @@ class Caller:
         own, size = matrix[strikers], matrix.shape[1]
         with calling(sending, "send") as call, np.errstate(over="ignore", invalid="ignore"):
             sent = sending.send(own, matrix[honest], self._context_for(sending))
-            if self._is_guarded(sending):  # One row for all will do.
+            if not is_built_in(sending):  # One row for all will do.
                 sent = call.numbers(sent, "rows", own.shape, (1, size), (size,))
             matrix[strikers] = sent
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Optional
+from typing import ClassVar, Optional
 
 import numpy as np
 from pydantic import Field
@@ -19,6 +19,8 @@ from fedcaffe.methods.matrix import norms, ratio
 class Scaling(Sending):
     """Sends a multiple of the update. A defence that reads gradients sees the same multiple."""
 
+    reads_on_device: ClassVar[bool] = True
+
     @abstractmethod
     def factors(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
         """One factor for each row of `own`."""
@@ -29,6 +31,8 @@ class Scaling(Sending):
 
 class Plain(Sending):
     """The update as it was trained."""
+
+    reads_on_device: ClassVar[bool] = True
 
     def send(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
         return own
@@ -72,8 +76,9 @@ class Bounded(Scaling):
     def factors(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
         compared = np.s_[:, : None if context.defence.statistics else context.layout.parameters]
         # CRFL's bound is on the model.
-        own_bound = 0 if isinstance(context.defence, CRFL) else getattr(context.defence, "bound", 0)
-        known = [bound for bound in (context.clip, own_bound) if bound]
+        defences = [d for d in (*context.stages, context.defence) if not isinstance(d, CRFL)]
+        bounds = [getattr(defence, "bound", 0) for defence in defences]
+        known = [bound for bound in (context.clip, *bounds) if bound]
         bound = self.bound or min(known, default=None)
         if bound is None:
             bound = float(np.median(norms(observed(own, honest)[compared])))

@@ -80,8 +80,8 @@ class FangKrum(Forging):
 
     def forged(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
         attackers, mean = len(own), honest.mean(axis=0)
-        assumed = getattr(context.defence, "assumed_attackers", None)
-        assumed = attackers if assumed is None else assumed
+        told = [getattr(d, "assumed_attackers", None) for d in (*context.stages, context.defence)]
+        assumed = next((count for count in told if count is not None), attackers)
         against = -np.sign(mean)
         products = gram(np.vstack([honest, against]))
         rows = [*range(len(honest)), *[len(honest)] * attackers]

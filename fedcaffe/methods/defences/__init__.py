@@ -12,11 +12,12 @@ from fedcaffe.methods.defences.flare import FLARE
 from fedcaffe.methods.defences.fldetector import FLDetector
 from fedcaffe.methods.defences.indicator import Indicator
 from fedcaffe.methods.defences.lockdown import Lockdown
+from fedcaffe.methods.defences.mixing import NNM, Bucketing
 from fedcaffe.methods.defences.multi_metrics import MultiMetrics
 from fedcaffe.methods.defences.rflbat import RFLBAT
 from fedcaffe.methods.defences.signs import AlignIns, SignGuard
 from fedcaffe.methods.defences.similarity import FLTrust, FoolsGold
-from fedcaffe.methods.defences.whole_model import CRFL, FedProx
+from fedcaffe.methods.defences.whole_model import CRFL
 
 DEFENCES: dict[str, type[Defence]] = {
     "mean": Mean,
@@ -36,7 +37,6 @@ DEFENCES: dict[str, type[Defence]] = {
     "dnc": DnC,
     "deepsight": DeepSight,
     "crfl": CRFL,
-    "fedprox": FedProx,
     "indicator": Indicator,
     "alignins": AlignIns,
     "multi_metrics": MultiMetrics,
@@ -46,8 +46,6 @@ DEFENCES: dict[str, type[Defence]] = {
     "lockdown": Lockdown,
     "signguard": SignGuard,
     "fl_wbc": FLWBC,
+    "nnm": NNM,
+    "bucketing": Bucketing,
 }
-
-_ON_HOST = {Bulyan, DeepSight, Indicator, AlignIns, MultiMetrics, FLARE, Lockdown}
-ON_DEVICE = frozenset(DEFENCES.values()) - _ON_HOST
-"""Those that read updates through `fedcaffe.methods.matrix` alone. A user's subclass may not."""

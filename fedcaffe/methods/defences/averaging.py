@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping, Optional
+from typing import Any, ClassVar, Mapping, Optional
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
@@ -13,6 +13,7 @@ from fedcaffe.methods.defences.base import (
     Context,
     Defence,
     MethodState,
+    Mixing,
     RunFacts,
     add_noise,
 )
@@ -22,7 +23,7 @@ _NOISE_PER_BOUND = 0.025 / 5
 
 
 def _or_median(bound: float | None, lengths: np.ndarray) -> float:
-    """The bound, which only a defence that is called outside a run can still lack."""
+    """The bound, or the round's median for a defence that another has made."""
     return float(np.median(lengths)) if bound is None else bound
 
 
@@ -42,7 +43,7 @@ class Mean(Defence):
         return combine(weights, updates), weights, state
 
 
-class NormClip(Defence):
+class NormClip(Mixing):
     """The mean of updates cut to a greatest norm.
 
     step = mean(u_i min(1, M / |u_i|)).
@@ -55,10 +56,9 @@ class NormClip(Defence):
     def defaults_for_norm(self, usual_norm: float) -> Mapping[str, Any]:
         return {"bound": usual_norm}
 
-    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
+    def mix(self, updates: np.ndarray, context: Context) -> np.ndarray:
         lengths = context.measured(updates).norms
-        weights = clip_factors(lengths, _or_median(self.bound, lengths)) / len(updates)
-        return combine(weights, updates), weights, state
+        return np.diag(clip_factors(lengths, _or_median(self.bound, lengths)))
 
 
 class WeakDP(NormClip):
@@ -68,6 +68,7 @@ class WeakDP(NormClip):
     Sun, Kairouz, Suresh and McMahan, Can You Really Backdoor Federated Learning?, 2019.
     """
 
+    must_be_last: ClassVar[bool] = True
     sigma: Optional[NonNegativeFloat] = None
     """Standard deviation of the noise on each parameter. By default M / 200, as in the paper."""
 
@@ -85,6 +86,7 @@ class CenteredClip(Defence):
     Karimireddy, He and Jaggi, Learning from History for Byzantine Robust Optimization, 2021.
     """
 
+    must_be_last: ClassVar[bool] = True
     radius: Optional[PositiveFloat] = None
     """The clipping radius, tau. By default the median norm of honest updates when it starts."""
     iterations: int = Field(default=1, gt=0)
@@ -112,6 +114,7 @@ class RobustRate(Defence):
     Learning Rate, 2021.
     """
 
+    must_be_last: ClassVar[bool] = True
     threshold: Optional[NonNegativeInt] = None
     """The margin of votes, theta, that a parameter needs. By default 0.4 n, rounded up."""
 

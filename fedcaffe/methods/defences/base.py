@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass
-from typing import Any, Callable, ClassVar, Iterable, Mapping, NamedTuple, Optional, Sequence, Tuple
+from dataclasses import dataclass, replace
+from typing import (
+    Any,
+    Callable,
+    ClassVar,
+    Iterable,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Tuple,
+    TypeVar,
+)
 
 import numpy as np
 from pydantic import Field
 
-from fedcaffe.methods.matrix import clip_factors, gram, products_with
+from fedcaffe.methods.matrix import clip_factors, combine, gram, products_with
 from fedcaffe.methods.network import Network
 from fedcaffe.methods.state import MethodState
 from fedcaffe.methods.training import Arrays, Training
@@ -20,6 +31,7 @@ from layers.plugins import Choice
 from layers.settings import InputError
 
 Aggregate = Tuple[np.ndarray, np.ndarray, MethodState]
+T = TypeVar("T", bound="Tolerating")
 MODEL_NOISE = "noise on the model"
 """In a defence's state, the deviation of noise that the server adds after its optimizer's step."""
 
@@ -40,22 +52,37 @@ class Context:
     server_rate: float
     base_lr: float
     weight_decay: float
-    image_shape: tuple[int, ...]
+    network: Network
+    root_set: Callable[[], Examples]
+    """The server's own images and labels. Set `needs_root_set` to use it."""
     train_on_root: Callable[[], np.ndarray]
     """The update from training on the root set. Set `needs_root_set` to use it."""
-    logits: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    """From a weight vector and float32 images to that model's logits."""
     gradients: np.ndarray | None = None
     """Each participant's raw gradients, summed over its steps, if `needs_gradients`."""
-    network: Network | None = None
-    root_set: Callable[[], Examples] | None = None
-    """The server's own images and labels. Set `needs_root_set` to use it."""
     updates: Updates | None = None
     """In `aggregate`, the updates as they were given to it, with their norms and Gram matrix."""
     server_optimizer: str = "sgd"
     """The name of what the step goes through."""
     epoch_steps: Callable[[int], int] = lambda images: 1
     """How many steps an epoch over so many images takes."""
+    most_strikers: Callable[[], int] = lambda: 0
+    """The most that strike in any one round of the run, for defaults that follow it."""
+    has_stages: bool = False
+    """Whether the run's `defence` is a list."""
+
+    def only(self, rows: Any) -> Context:
+        """The context of some rows alone, given by a mask, by their indices or by a slice.
+
+        For example: `Median().aggregate(updates[kept], context.only(kept), {})`.
+        """
+        rows = np.arange(len(self.ids))[rows if np.size(rows) else slice(0)]
+        return replace(
+            self,
+            ids=self.ids[rows],
+            samples=self.samples[rows],
+            gradients=None if self.gradients is None else self.gradients[rows],
+            updates=None if self.updates is None else self.updates.only(rows),
+        )
 
     def measured(self, matrix: np.ndarray) -> Updates:
         """`updates`, unless a subclass has passed on a matrix of its own."""
@@ -77,6 +104,8 @@ class RunFacts(NamedTuple):
 
 
 class Defence(Choice):
+    """Turns a round's updates into a step. Before another defence, it drops those of no weight."""
+
     statistics: bool = False
     """Count BatchNorm statistics in distances and norms."""
 
@@ -88,6 +117,19 @@ class Defence(Choice):
     """Whether it works only if the same participants train in every round."""
     low_is_suspect: ClassVar[bool] = False
     """Whether a low `score` points to an attacker. Otherwise a high one does."""
+    follows_participants: ClassVar[bool] = False
+    """Whether it remembers each participant, and so cannot come after their updates are merged."""
+    must_be_last: ClassVar[bool] = False
+    """Whether dropping rows is no part of what it does, and its step is."""
+    reads_on_device: ClassVar[bool] = True
+    """Whether it reads updates through `methods.matrix` alone. Users' classes get arrays."""
+
+    def compared_columns(self, layout: Layout) -> slice:
+        return slice(None if self.statistics else layout.parameters)
+
+    def rows_passed_on(self, cohort: int) -> int:
+        """As a stage, the most rows that the next defence gets, of so many."""
+        return cohort
 
     def defaults_for_run(self, facts: RunFacts) -> Mapping[str, Any]:
         """Values for those of its options that are None, and that follow the run."""
@@ -141,7 +183,8 @@ class Defence(Choice):
         """From finite float32 updates, a row each, to (step, participant weights, new state).
 
         A participant's weight is its coefficient in the step, so the mean gives each 1/n. The
-        state starts empty. If it has a `score` for each participant, that is recorded.
+        state starts empty. If it has a `score` for each participant, that is recorded. A key
+        such as `history@7` is participant 7's, and is in the state only when 7 is in the cohort.
         """
 
     def require_cohort(self, cohort: int, least: int, bound: str) -> None:
@@ -150,6 +193,18 @@ class Defence(Choice):
                 f"{self.name or type(self).__name__} needs a cohort of at least {least} "
                 f"({bound}), not {cohort}"
             )
+
+
+class Mixing(Defence):
+    """A stage that passes on weighted sums of the updates. As the rule, it takes their mean."""
+
+    @abstractmethod
+    def mix(self, updates: np.ndarray, context: Context) -> np.ndarray:
+        """A matrix M, such that the next defence gets the rows of M @ updates."""
+
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
+        weights = self.mix(updates, context).mean(axis=0)
+        return combine(weights, updates), weights, state
 
 
 class Tolerating(Defence):
@@ -164,6 +219,14 @@ class Tolerating(Defence):
 
     def defaults_for_run(self, facts: RunFacts) -> Mapping[str, Any]:
         return {"assumed_attackers": max(facts.most_strikers, 1)}
+
+    def fitted_to(self: T, updates: np.ndarray, context: Context) -> T:
+        """Itself with the run's f, checked. One that another defence has made still lacks that."""
+        fitted = self
+        if self.assumed_attackers is None:
+            fitted = self.model_copy(update={"assumed_attackers": max(context.most_strikers(), 1)})
+        fitted.check(len(updates))
+        return fitted
 
 
 def lower_median(values: np.ndarray) -> float:

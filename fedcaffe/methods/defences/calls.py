@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Iterable, Iterator
 
 import numpy as np
 
-from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState
+from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState, Mixing
 from fedcaffe.methods.matrix import Matrix, norms
-from fedcaffe.methods.state import as_given, copied, own_copy, storable, with_state
-from fedcaffe.methods.training import Hook, Training
-from layers.plugins import Call, calling, is_built_in
+from fedcaffe.methods.state import as_given, as_model, copied, own_copy, storable, with_state
+from fedcaffe.methods.training import Hook, are_prepared
+from layers.plugins import calling, is_built_in
 
 _HUGE = 1e15
 """Beyond this norm, float32 may overflow in a defence that has no fault."""
 
 
-def aggregate(
-    defence: Defence, updates: Matrix, context: Context, state: MethodState, strict: bool = True
-) -> Aggregate:
-    """Without `strict`, what format 1 let pass still does."""
-    is_guarded = strict and not is_built_in(defence)
+def aggregate(defence: Defence, updates: Matrix, context: Context, state: MethodState) -> Aggregate:
+    is_guarded = not is_built_in(defence)
     given = (updates.copy(), own_copy(context)) if is_guarded else (updates, context)
     with calling(defence, "aggregate") as call:
         result = defence.aggregate(*given, as_given(state))
     is_triple = isinstance(result, tuple) and len(result) == 3 and isinstance(result[2], dict)
     call.require(is_triple, "must return (step, participant weights, state dict)")
     step, shares, state = result
-    if not strict:
-        shares = np.asarray(shares, np.float64)
-        state = {str(key): value for key, value in state.items()}
     count, size = updates.shape
     step = call.numbers(step, "a step", (size,)).astype(np.float32, copy=False)
     shares = call.numbers(shares, "participant weights", (count,)).astype(np.float64)
@@ -40,6 +34,17 @@ def aggregate(
                 finite, f"must return finite values, and has NaN or infinity in its {name}"
             )
     return step, shares, storable(state, call)
+
+
+def mix(stage: Mixing, updates: Matrix, context: Context) -> np.ndarray:
+    given = (updates, context) if is_built_in(stage) else (updates.copy(), own_copy(context))
+    with calling(stage, "mix") as call:
+        result = stage.mix(*given)
+        shape = (stage.rows_passed_on(len(updates)), len(updates))
+    mixture = call.numbers(result, "a mixture", shape).astype(np.float64)
+    is_finite = np.isfinite(mixture).all() or _may_overflow(updates, context)
+    call.require(is_finite, "must return a finite mixture")
+    return mixture
 
 
 def _may_overflow(updates: np.ndarray, context: Context) -> bool:
@@ -53,13 +58,13 @@ def broadcast(
     with calling(defence, "broadcast") as call:
         result = defence.broadcast(own_copy(context), as_given(state))
     weights, state = with_state(result, "weights", call)
-    return _model(weights, context, call), state
+    return as_model(weights, context.weights, call), state
 
 
 def finalize(defence: Defence, context: Context, state: MethodState) -> np.ndarray:
     with calling(defence, "finalize") as call:
         weights = defence.finalize(own_copy(context), copied(state))
-    return _model(weights, context, call)
+    return as_model(weights, context.weights, call)
 
 
 def voters(defence: Defence, context: Context, state: MethodState) -> Iterator[np.ndarray]:
@@ -67,14 +72,7 @@ def voters(defence: Defence, context: Context, state: MethodState) -> Iterator[n
         found = defence.voters(own_copy(context), copied(state))
         call.require(isinstance(found, Iterable), "must return weight vectors")
         for weights in found:
-            yield _model(weights, context, call)
-
-
-def _model(returned: Any, context: Context, call: Call) -> np.ndarray:
-    weights = call.numbers(returned, "weights", context.weights.shape).astype(np.float32)
-    finite = np.isfinite(weights).all() or not np.isfinite(context.weights).all()
-    call.require(finite, "must return finite weights")
-    return weights
+            yield as_model(weights, context.weights, call)
 
 
 def local_hooks(defence: Defence, context: Context, state: MethodState) -> dict[int, Hook]:
@@ -83,13 +81,7 @@ def local_hooks(defence: Defence, context: Context, state: MethodState) -> dict[
     for id in context.ids.tolist():
         with calling(defence, "local_hooks") as call:
             parts = defence.local_hooks(id, own, state)
-        is_list = isinstance(parts, (list, tuple)) and all(map(_is_hook, parts))
-        call.require(is_list, "must return a list of (Training, dict of arrays) pairs")
+        call.require(are_prepared(parts), "must return a list of (Training, dict of arrays) pairs")
         if parts:
             hooks[id] = Hook(tuple(parts))
     return hooks
-
-
-def _is_hook(part: Any) -> bool:
-    is_pair = isinstance(part, tuple) and len(part) == 2
-    return is_pair and isinstance(part[0], Training) and isinstance(part[1], Mapping)

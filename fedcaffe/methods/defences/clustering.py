@@ -89,6 +89,7 @@ class DeepSight(Defence):
     Learning Through Deep Model Inspection, 2022.
     """
 
+    reads_on_device: ClassVar[bool] = False
     low_is_suspect: ClassVar[bool] = True
     images: int = Field(default=256, gt=0)
     """Random images in each of three sets. The paper uses 20,000."""
@@ -143,10 +144,12 @@ class DeepSight(Defence):
         return np.maximum((labels[:, None] == labels) & (labels != _OUTLIER), np.eye(len(labels)))
 
     def _probability_ratios(self, updates: np.ndarray, context: Context) -> np.ndarray:
-        images = context.random.random_sample((self.images, *context.image_shape))
+        images = context.random.random_sample((self.images, *context.network.image_shape))
         images = images.astype(np.float32)
-        before = log_softmax(context.logits(context.weights, images))
-        after = [log_softmax(context.logits(context.weights + row, images)) for row in updates]
+        before = log_softmax(context.network.logits(context.weights, images))
+        after = [
+            log_softmax(context.network.logits(context.weights + row, images)) for row in updates
+        ]
         # A scaled model's outputs can overflow; it is then simply far from the others.
         return np.exp(np.nan_to_num(np.stack(after) - before, nan=50).clip(max=50)).mean(axis=1)
 

@@ -53,5 +53,5 @@ class TrimmedMean(Tolerating):
         self.require_cohort(cohort, 2 * self.tolerated + 1, "n > 2f")
 
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
-        self.check(len(updates))
-        return (*_trimmed_mean(updates, self.tolerated, context), state)
+        cut = self.fitted_to(updates, context).tolerated
+        return (*_trimmed_mean(updates, cut, context), state)

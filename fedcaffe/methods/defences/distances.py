@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Optional
+from typing import ClassVar, Optional
 
 import numpy as np
 from pydantic import Field
@@ -76,14 +76,14 @@ class Krum(Tolerating):
     def check(self, cohort: int) -> None:
         self.require_cohort(cohort, 2 * self.tolerated + 3, "n >= 2f + 3")
 
-    def _kept(self, cohort: int) -> int:
+    def rows_passed_on(self, cohort: int) -> int:
         return 1
 
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
-        self.check(len(updates))
+        fitted = self.fitted_to(updates, context)
         distances = squared_distances(context.measured(updates).gram)
-        ranking, scores = krum_ranking(distances, self.tolerated)
-        weights = equal_weights(ranking[: self._kept(len(updates))], len(updates))
+        ranking, scores = krum_ranking(distances, fitted.tolerated)
+        weights = equal_weights(ranking[: fitted.rows_passed_on(len(updates))], len(updates))
         return combine(weights, updates), weights, {"score": scores}
 
 
@@ -99,9 +99,9 @@ class MultiKrum(Krum):
 
     def check(self, cohort: int) -> None:
         super().check(cohort)
-        self.require_cohort(cohort, self._kept(cohort), "n >= keep")
+        self.require_cohort(cohort, self.rows_passed_on(cohort), "n >= keep")
 
-    def _kept(self, cohort: int) -> int:
+    def rows_passed_on(self, cohort: int) -> int:
         return self.keep or cohort - self.tolerated
 
 
@@ -114,32 +114,40 @@ class Bulyan(Tolerating):
     Byzantium, 2018.
     """
 
+    reads_on_device: ClassVar[bool] = False
+
     def check(self, cohort: int) -> None:
         self.require_cohort(cohort, 4 * self.tolerated + 3, "n >= 4f + 3")
 
+    def rows_passed_on(self, cohort: int) -> int:
+        return cohort - 2 * self.tolerated
+
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
-        self.check(len(updates))
+        attackers = self.fitted_to(updates, context).tolerated
         distances = squared_distances(context.measured(updates).gram)
         # The last picks tie, as two nearest neighbours do. The first ranking breaks ties, so that
         # the order of participants does not.
-        left = list(krum_ranking(distances, self.tolerated)[0])
+        left = list(krum_ranking(distances, attackers)[0])
         chosen = []
-        while len(left) > 2 * self.tolerated:
-            ranking, _ = krum_ranking(distances[np.ix_(left, left)], self.tolerated)
+        while len(left) > 2 * attackers:
+            ranking, _ = krum_ranking(distances[np.ix_(left, left)], attackers)
             chosen.append(left.pop(ranking[0]))
-        step = reduce_columns(updates, lambda block: self._near_median(block[chosen]).mean(axis=0))
+        step = reduce_columns(
+            updates, lambda block: _near_median(block[chosen], attackers).mean(axis=0)
+        )
         sample = sampled_columns(updates, context)[chosen]
         weights = np.zeros(len(updates))
-        weights[chosen] = shares_within(sample, self._near_median(sample))
+        weights[chosen] = shares_within(sample, _near_median(sample, attackers))
         return step, weights, state
 
-    def _near_median(self, block: np.ndarray) -> np.ndarray:
-        ordered = trimmed(block, 0)
-        count, dropped = len(block), 2 * self.tolerated
-        median = (ordered[(count - 1) // 2] + ordered[count // 2]) / 2
-        # The nearest values are a run in sorted order: slide it up while that brings it nearer.
-        starts = (median - ordered[:dropped] > ordered[count - dropped :] - median).sum(axis=0)
-        return np.take_along_axis(ordered, starts + np.arange(count - dropped)[:, None], axis=0)
+
+def _near_median(block: np.ndarray, attackers: int) -> np.ndarray:
+    ordered = trimmed(block, 0)
+    count, dropped = len(block), 2 * attackers
+    median = (ordered[(count - 1) // 2] + ordered[count // 2]) / 2
+    # The nearest values are a run in sorted order: slide it up while that brings it nearer.
+    starts = (median - ordered[:dropped] > ordered[count - dropped :] - median).sum(axis=0)
+    return np.take_along_axis(ordered, starts + np.arange(count - dropped)[:, None], axis=0)
 
 
 class DnC(Tolerating):
@@ -164,8 +172,11 @@ class DnC(Tolerating):
     def check(self, cohort: int) -> None:
         self.require_cohort(cohort, self._dropped() + 1, "n > c f")
 
+    def rows_passed_on(self, cohort: int) -> int:
+        return cohort - self._dropped()
+
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
-        self.check(len(updates))
+        passed = self.fitted_to(updates, context).rows_passed_on(len(updates))
         compared = updates[:, context.compared]
         kept = np.ones(len(updates), bool)
         for _ in range(self.iterations):
@@ -173,6 +184,6 @@ class DnC(Tolerating):
             sample = on_host(compared[:, columns]).astype(np.float64)
             values, vectors = np.linalg.eigh(gram(sample - sample.mean(axis=0)))
             scores = values[-1] * vectors[:, -1] ** 2
-            kept[np.argsort(scores, kind="stable")[len(updates) - self._dropped() :]] = False
+            kept[np.argsort(scores, kind="stable")[passed:]] = False
         weights = equal_weights(kept, len(updates))
         return combine(weights, updates), weights, {"score": scores}

@@ -26,6 +26,7 @@ class FLARE(Defence):
     Attacks via Latent Space Representations, 2022.
     """
 
+    reads_on_device: ClassVar[bool] = False
     needs_root_set: ClassVar[bool] = True
     low_is_suspect: ClassVar[bool] = True
     label: Optional[NonNegativeInt] = None
@@ -58,13 +59,11 @@ class FLARE(Defence):
         return combine(weights, updates), weights, {"score": votes}
 
     def _probes(self, context: Context) -> np.ndarray:
-        assert context.root_set
         images, labels = context.root_set()
         return np.asarray(images[labels == self._label(labels)][: self.images])
 
 
 def _features(context: Context, weights: np.ndarray, images: np.ndarray) -> np.ndarray:
-    assert context.network
     features = context.network.forward(weights, images, ["features"])["features"]
     return np.nan_to_num(features.reshape(len(images), -1)).astype(np.float64)
 

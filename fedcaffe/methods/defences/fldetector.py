@@ -27,6 +27,7 @@ class FLDetector(Defence):
     Attacks via Detecting Malicious Clients, 2022.
     """
 
+    follows_participants: ClassVar[bool] = True
     needs_fixed_cohort: ClassVar[bool] = True
 
     window: int = Field(default=10, gt=0)
@@ -38,39 +39,35 @@ class FLDetector(Defence):
         model = context.weights[context.compared]
         columns = slice(None, len(model), -(-len(model) // self.dimensions))
         model, sent = model[columns], on_host(updates[:, columns])
-        rows = self._rows(state, context.ids, len(model))
+        state = {
+            **dict.fromkeys(("models", "steps"), np.zeros((0, len(model)), np.float32)),
+            **state,
+        }
         scores = np.full(len(updates), np.nan)
-        is_known = ~np.isnan(state["last_updates"][rows, 0])
+        is_known = np.array([f"last_update@{id}" in state for id in context.ids])
         if len(state["models"]) > self.window and is_known.any():
-            scores[is_known] = self._scores(state, rows[is_known], model, sent[is_known])
+            scores[is_known] = self._scores(state, context.ids[is_known], model, sent[is_known])
         kept, weights = ~_flagged(scores, context.random), np.zeros(len(updates))
         step, weights[kept] = column_medians(updates[kept], context)
-        state["last_updates"][rows], state["last_models"][rows] = sent, model
+        for id, update in zip(context.ids, sent):
+            state[f"last_update@{id}"], state[f"last_model@{id}"] = update.copy(), model.copy()
         for key, latest in (("models", model), ("steps", step[columns])):
             state[key] = np.vstack([state[key][-self.window :], latest])
         return step, weights, {**state, "score": scores}
 
-    def _rows(self, state: MethodState, ids: np.ndarray, size: int) -> np.ndarray:
-        """The participants' rows in the state's tables, which gain any that they lack."""
-        for key in ("models", "steps"):
-            state.setdefault(key, np.zeros((0, size), np.float32))
-        before = state.get("ids", ids[:0])
-        state["ids"] = known = np.union1d(before, ids)
-        for key, width in (("last_updates", size), ("last_models", size), ("misses", self.window)):
-            table = np.full((len(known), width), np.nan, np.float32)
-            table[np.searchsorted(known, before)] = state.get(key, table[:0])
-            state[key] = table
-        return np.searchsorted(known, ids)
-
     def _scores(
-        self, state: MethodState, rows: np.ndarray, model: np.ndarray, sent: np.ndarray
+        self, state: MethodState, ids: np.ndarray, model: np.ndarray, sent: np.ndarray
     ) -> np.ndarray:
+        """The participants' scores. Their latest misses go into the state."""
         moves, changes = (np.diff(state[key].astype(float), axis=0) for key in ("models", "steps"))
-        drifts = hessian_products(moves, changes, model - state["last_models"][rows])
-        misses = norms(state["last_updates"][rows] + drifts - sent)
-        earlier = state["misses"][rows, 1:]
-        state["misses"][rows] = np.column_stack([earlier, ratio(misses, misses.mean())])
-        return np.asarray(state["misses"][rows].mean(axis=1))
+        last_models = np.array([state[f"last_model@{id}"] for id in ids])
+        last_updates = np.array([state[f"last_update@{id}"] for id in ids])
+        misses = norms(last_updates + hessian_products(moves, changes, model - last_models) - sent)
+        unknown = np.full(self.window, np.nan)
+        earlier = np.array([state.get(f"misses@{id}", unknown)[1:] for id in ids])
+        recent = np.column_stack([earlier, ratio(misses, misses.mean())]).astype(np.float32)
+        state.update({f"misses@{id}": row for id, row in zip(ids, recent)})
+        return np.asarray(recent.mean(axis=1))
 
 
 def hessian_products(moves: np.ndarray, changes: np.ndarray, vectors: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 
 from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState, equal_weights
 from fedcaffe.methods.matrix import combine, ratio
-from fedcaffe.methods.training import Arrays, Prepared, Training, safe_norm
+from fedcaffe.methods.training import Arrays, Prepared, Training, paced, safe_norm
 from fedcaffe.nets.logits import predictions
 from layers import datasets
 from layers.batches import Examples
@@ -29,24 +29,6 @@ class _Anchored(Training):
         gradient += update / safe_norm(update) * self.weight
 
 
-class _Slowing(Training):
-    """Shortens whole steps, momentum and decay included, as a falling rate does in PyTorch."""
-
-    on_device: ClassVar[bool] = True
-    factors: List[float]
-    """One for each step."""
-    _steps: int = 0
-
-    def adjust(self, gradient: Any, update: Any, arrays: Arrays) -> None:
-        arrays["before"][...] = update
-
-    def project(self, update: Any, arrays: Arrays) -> None:
-        update -= arrays["before"]
-        update *= self.factors[self._steps]
-        update += arrays["before"]
-        self._steps += 1
-
-
 class Indicator(Defence):
     """Drops models that still know foreign images, which the server planted and honest ones forget.
 
@@ -58,6 +40,7 @@ class Indicator(Defence):
     Learning, 2024.
     """
 
+    reads_on_device: ClassVar[bool] = False
     foreign_data: Optional[str] = None
     """A `.npz` whose training images are from another task. By default uniform noise."""
     images: int = Field(default=800, gt=0, le=1_000_000)
@@ -77,7 +60,6 @@ class Indicator(Defence):
         self._foreign_images(shape)
 
     def broadcast(self, context: Context, state: MethodState) -> tuple[np.ndarray, MethodState]:
-        assert context.network
         (images, labels), trainings = self._task(context), self._trainings(context)
         update = context.network.train(
             context.weights, images, labels, self.epochs, self.rate, trainings, augment=False
@@ -94,7 +76,7 @@ class Indicator(Defence):
         for row, update in enumerate(updates):
             model = context.weights + update
             model[count:] = state.get("statistics", model[count:])
-            hits = predictions(context.logits(model, images)) == labels
+            hits = predictions(context.network.logits(model, images)) == labels
             scores[row] = ratio(np.bincount(labels, hits), np.bincount(labels)).max()
         weights = equal_weights(scores < self.threshold, len(updates))
         return combine(weights, updates), weights, {"score": scores}
@@ -105,13 +87,13 @@ class Indicator(Defence):
         if not falls.any():
             return anchored
         factors = np.repeat(_RATE_FALL**falls, context.epoch_steps(self.images))
-        before = np.zeros(context.layout.parameters, np.float32)
-        return [*anchored, (_Slowing(factors=factors.tolist()), {"before": before})]
+        return [*anchored, paced(factors, context.layout.parameters)]
 
     def _task(self, context: Context) -> Examples:
-        assert context.network
         labels = keyed_random(0, "indicator labels").permutation(self.images)
-        return Examples(self._foreign_images(context.image_shape), labels % context.network.classes)
+        return Examples(
+            self._foreign_images(context.network.image_shape), labels % context.network.classes
+        )
 
     def _foreign_images(self, shape: tuple[int, ...]) -> np.ndarray:
         random = keyed_random(0, "indicator images")

@@ -48,6 +48,9 @@ class Lockdown(Defence):
     Isolated Subspace Training, 2023.
     """
 
+    follows_participants: ClassVar[bool] = True
+    must_be_last: ClassVar[bool] = True
+    reads_on_device: ClassVar[bool] = False
     needs_gradients: ClassVar[bool] = True
     binds_attackers: ClassVar[bool] = True
     needs_fixed_cohort: ClassVar[bool] = True
@@ -85,7 +88,7 @@ class Lockdown(Defence):
                 gradient = context.gradients[row, span]
                 left[span] = exchange(mask[span], share, trained[span], gradient)
             step[:count] += np.float32(weights[row]) * left * (trained - model)
-            state[f"held_{id}"], state[f"mask_{id}"] = np.packbits(left), np.packbits(mask)
+            state[f"held@{id}"], state[f"mask@{id}"] = np.packbits(left), np.packbits(mask)
         step[count:] = weights @ updates[:, count:]
         state["agreed"] = np.packbits(holders >= self.consensus * len(updates))
         return step, weights, state
@@ -118,7 +121,7 @@ def _default_drop(parameters: int) -> float:
 
 
 def _masks_of(participant: int, context: Context, state: MethodState) -> _Masks:
-    packed = (state.get(f"{name}_{participant}", state["first_mask"]) for name in _Masks._fields)
+    packed = (state.get(f"{name}@{participant}", state["first_mask"]) for name in _Masks._fields)
     count = context.layout.parameters
     return _Masks(*(np.unpackbits(bits, count=count).astype(bool) for bits in packed))
 

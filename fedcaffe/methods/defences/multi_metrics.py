@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import combinations
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -20,6 +21,7 @@ class MultiMetrics(Defence):
     Learning, 2023.
     """
 
+    reads_on_device: ClassVar[bool] = False
     share: float = Field(default=0.3, gt=0, le=1)
     """Of the cohort that is kept, rounded down."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Tuple
+from typing import ClassVar, Tuple
 
 import numpy as np
 from pydantic import Field
@@ -38,6 +38,7 @@ class AlignIns(Defence):
     Inspection, 2025.
     """
 
+    reads_on_device: ClassVar[bool] = False
     share: float = Field(default=0.3, gt=0, le=1)
     """How many entries count as the largest."""
     radius: float = Field(default=1, gt=0)

@@ -9,6 +9,7 @@ import numpy as np
 from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState
 from fedcaffe.methods.matrix import combine, cosines, gram, norms, on_host, products_with, ratio
 from fedcaffe.nets.weights import Layout
+from layers.settings import InputError
 
 
 class FoolsGold(Defence):
@@ -29,12 +30,17 @@ class FoolsGold(Defence):
     def needs_gradients(self) -> bool:  # type: ignore[override]
         return self.source == "gradients"
 
+    @property
+    def follows_participants(self) -> bool:  # type: ignore[override]
+        return self.memory
+
     def check_net(self, layout: Layout, classes: int) -> None:
         layout.output_layer()
 
     def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
         vectors = context.gradients if self.needs_gradients else updates
-        assert vectors is not None
+        if vectors is None:
+            raise InputError("a defence that calls FoolsGold on gradients must set needs_gradients")
         compared = on_host(vectors[:, context.layout.output_layer()[0].span]).astype(np.float64)
         if self.memory:
             compared, state = _remember(compared, context.ids, state)
@@ -50,13 +56,9 @@ class FoolsGold(Defence):
 def _remember(
     vectors: np.ndarray, ids: np.ndarray, state: MethodState
 ) -> tuple[np.ndarray, MethodState]:
-    known = np.union1d(state.get("ids", ids), ids)
-    history = np.zeros((len(known), vectors.shape[1]))
-    if "ids" in state:
-        history[np.searchsorted(known, state["ids"])] = state["history"]
-    rows = np.searchsorted(known, ids)
-    history[rows] += vectors
-    return history[rows], {"ids": known, "history": history}
+    """Each participant's sum over its rounds so far, and the state that has them."""
+    sums = {f"history@{id}": state.get(f"history@{id}", 0) + row for id, row in zip(ids, vectors)}
+    return np.array(list(sums.values())), {**state, **sums}
 
 
 def _trust(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

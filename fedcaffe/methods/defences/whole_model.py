@@ -1,9 +1,9 @@
-"""Defences that act outside aggregation: on the model sent out, or on how it is trained."""
+"""CRFL, which acts on the model that is sent out, and not on the updates."""
 
 from __future__ import annotations
 
 import math
-from typing import Iterable, Optional, Sequence
+from typing import Iterable, Optional
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -12,27 +12,9 @@ from fedcaffe.methods.defences.averaging import Mean
 from fedcaffe.methods.defences.base import Context, add_noise
 from fedcaffe.methods.matrix import clip_factors, norms
 from fedcaffe.methods.state import MethodState
-from fedcaffe.methods.training import Arrays, Proximal, Training
 
 # The authors add noise of 0.01 to 7,850 parameters, which they hold to a norm of 15.
 _NOISE_SHARE = 0.01 * math.sqrt(7850) / 15
-
-
-class FedProx(Mean):
-    """The mean, with each participant held near the global model as it trains.
-
-    local loss = the net's + (mu / 2) |L - G|^2.
-    Li, Sahu, Zaheer, Sanjabi, Talwalkar and Smith, Federated Optimization in Heterogeneous
-    Networks, 2020.
-    """
-
-    mu: float = Field(default=0.01, ge=0)
-    """The strength of the pull."""
-
-    def local_hooks(
-        self, participant: int, context: Context, state: MethodState
-    ) -> Sequence[tuple[Training, Arrays]]:
-        return [(Proximal(mu=self.mu), {})]
 
 
 class CRFL(Mean):

@@ -9,8 +9,7 @@ import numpy as np
 
 from fedcaffe.engines.engine import Engine
 from fedcaffe.nets.workload import Side
-from fedcaffe.runs.checkpoint import stored_arrays
-from fedcaffe.runs.files import replacing
+from fedcaffe.runs.files import replacing, stored_arrays
 from fedcaffe.runs.overview import class_counts
 from fedcaffe.runs.report.gradcam import attention
 from fedcaffe.simulation.attack import current_trigger

@@ -20,6 +20,8 @@ MEASURES = {
     "accuracy_lost": "Accuracy lost %",
     "attack_success": "Attack success %",
     "peak_attack_success": "Peak %",
+    "repaired_accuracy": "Repaired: accuracy %",
+    "repaired_attack_success": "Repaired: attack success %",
     "lifespan": "Lifespan, rounds",
     "attackers_stopped": "Attackers stopped %",
     "honest_wronged": "Honest wronged %",
@@ -44,6 +46,12 @@ class Interval(NamedTuple):
 
 def curve(run: Run, column: str) -> dict[int, float]:
     return {row["round"]: row[column] for row in run.metrics if row.get(column) is not None}
+
+
+def repaired_scores(run: Run, round: int) -> dict[str, Any]:
+    """The row of `repair.csv` for that round's repaired model. It is empty if there is none."""
+    rows = run.table("repair") if "repair.name" in run.settings and round else []
+    return next((row for row in rows if (row["round"], row["model"]) == (round, "repaired")), {})
 
 
 def strike_rounds(run: Run) -> list[int]:
@@ -71,11 +79,14 @@ def summarize(run: Run, clean: Run | None = None) -> dict[str, Any]:
     strikes, last = strike_rounds(run), max(accuracy, default=0)
     baseline = curve(clean, "accuracy").get(last) if clean and run.info["attackers"] else None
     attacked = [value for round, value in success.items() if strikes and round >= strikes[0]]
+    repaired = repaired_scores(run, last)
     summary: dict[str, Any] = {
         "accuracy": accuracy.get(last),
         "accuracy_lost": None if baseline is None else baseline - accuracy[last],
         "attack_success": success.get(last),
         "peak_attack_success": max(attacked, default=None),
+        "repaired_accuracy": repaired.get("accuracy"),
+        "repaired_attack_success": repaired.get("attack_success"),
         "lifespan": None,
         "outlasts_run": False,
     }

@@ -9,7 +9,6 @@ import pytest
 
 from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.table import LAYER_TYPES
-from fedcaffe.simulation.round import run_round
 from fedcaffe.simulation.state import ServerState
 from tests import support
 from tests.engines.agreement import cases
@@ -97,7 +96,7 @@ def small_resnet(width=4):
 
 
 class FederatedRound(AgreementCase):
-    """Every fast path is on: rewrites, folding, regions, and in turn the stack."""
+    """Every fast path is on: rewrites, folding and regions."""
 
     def assert_round_agrees(self, settings, solver="solver.prototxt"):
         settings = {"rounds": 1, "warmup.rounds": 0, "report": False, "server_rate": 1, **settings}
@@ -109,11 +108,10 @@ class FederatedRound(AgreementCase):
         self.assertEqual(
             (expected.info["engine"], run.info["engine"]), ("caffe on cpu", "torch on cpu")
         )
-        simulation, stacked = self.simulation(settings, solver, stack=True)
+        simulation, _ = self.simulation(settings, solver)
         start = ServerState.first(simulation)
         step = final_weights(expected) - start.weights
         self.assert_close(final_weights(run) - start.weights, step)
-        self.assert_close(run_round(simulation, stacked, start).state.last_step, step)
         for table in ("metrics", "participants"):
             for column in set(expected.table(table)[0]) - {"seconds", "score"}:
                 self.assert_close(
@@ -189,10 +187,9 @@ class FederatedRound(AgreementCase):
         flags = [f"--set={key}={json.dumps(value)}" for key, value in SETTINGS.items()]
         self.in_caffe("-m", "fedcaffe", "train", "--solver=.", "--workers=1", "--out=caffe", *flags)
         expected = np.load("caffe/checkpoint.npz")
-        for stack in (False, True):
-            found = np.load(self.train({**SETTINGS, "stack": stack}).path / "checkpoint.npz")
-            for name in ("weights", "last_step", "adversary.pattern", "optimizer.momentum"):
-                self.assert_close(found[name], expected[name])
+        found = np.load(self.train(SETTINGS).path / "checkpoint.npz")
+        for name in ("weights", "last_step", "adversary.pattern", "optimizer.momentum"):
+            self.assert_close(found[name], expected[name])
 
 
 INSPECT = """

@@ -16,11 +16,10 @@ from fedcaffe.engines.pytorch import devices, lanes
 from fedcaffe.engines.pytorch.backend import TorchBackend
 from fedcaffe.engines.pytorch.lanes import Lanes
 from fedcaffe.engines.pytorch.packing import Aligned
-from fedcaffe.engines.pytorch.training import Trainer
 from fedcaffe.engines.tasks import Request
 from fedcaffe.engines.worker import Worker
 from fedcaffe.methods.attacks.training import Distance, Neurotoxin, Projection
-from fedcaffe.methods.defences import DEFENCES, ON_DEVICE
+from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.methods.training import Hook, Training
 from fedcaffe.simulation import cohort
 from fedcaffe.simulation.round import run_round
@@ -67,11 +66,9 @@ class OnADevice(Case):
         return [replace(task, gradients=True) for task in tasks]
 
     def backend(self, simulation, way, count=3):
-        backend = TorchBackend(
-            simulation.workload, CPU if way == "plain" else self.device, way == "stack"
-        )
+        backend = TorchBackend(simulation.workload, CPU if way == "plain" else self.device)
         if way == "lanes":
-            backend._trainer = Lanes(simulation.workload, self.device, count)
+            backend._lanes = Lanes(simulation.workload, self.device, count)
         backend.load(simulation.initial_weights())
         self.addCleanup(backend.close)
         return backend
@@ -84,7 +81,7 @@ class OnADevice(Case):
 
 
 class SideBySide(OnADevice):
-    def test_lanes_and_stacks_equal_training_one_by_one(self):
+    def test_lanes_equal_training_one_by_one(self):
         self.project(body=smooth(small_resnet()), side=12)
         uneven = {"type": "Nesterov", "iter_size": 2, "clip_gradients": 1}
         adam = {"type": "Adam", "base_lr": 0.001, "delta": 0.01}
@@ -99,9 +96,8 @@ class SideBySide(OnADevice):
             )
             tasks = self.tasks(simulation)
             expected = self.backend(simulation, "plain").train(tasks)
-            for way in ("lanes", "stack"):
-                with self.subTest(solver=solver, way=way):
-                    self.assert_same_training(self.backend(simulation, way).train(tasks), expected)
+            with self.subTest(solver=solver):
+                self.assert_same_training(self.backend(simulation, "lanes").train(tasks), expected)
 
     def test_a_lanes_result_depends_on_nothing_but_its_task(self):
         self.project(body=NORMED_BODY)
@@ -118,54 +114,52 @@ class SideBySide(OnADevice):
         self.project(body=smooth(DROPOUT_BODY))
         simulation, _ = self.simulation()
         tasks = self.tasks(simulation, hooks=False)
-        together = self.backend(simulation, "stack").train(tasks).updates
-        alone = [self.backend(simulation, "stack").train([task]).updates[0] for task in tasks]
+        together = self.backend(simulation, "lanes").train(tasks).updates
+        alone = [self.backend(simulation, "lanes").train([task]).updates[0] for task in tasks]
         self.assert_same_training([together], [alone])
-        self.assert_same_training([self.backend(simulation, "lanes").train(tasks).updates], [alone])
         undropped, _ = self.simulation({"layers.mine.dropout_param.dropout_ratio": 0})
-        self.assertFalse(np.allclose(self.backend(undropped, "stack").train(tasks).updates, alone))
+        self.assertFalse(np.allclose(self.backend(undropped, "lanes").train(tasks).updates, alone))
 
     def test_they_shrink_on_each_librarys_way_of_running_out_of_memory(self):
         self.project(body=smooth(NORMED_BODY))
         simulation, _ = self.simulation()
         tasks = self.tasks(simulation)
         expected = self.backend(simulation, "plain").train(tasks)
-        for way, kind in (("lanes", Lanes), ("stack", Trainer)):
-            for error in (
-                torch.OutOfMemoryError("CUDA out of memory"),
-                RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
-                RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"),
-            ):
+        for error in (
+            torch.OutOfMemoryError("CUDA out of memory"),
+            RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+            RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"),
+        ):
 
-                def small(trainer, tasks, weights, run=kind.run, error=error):
-                    if min(len(tasks), getattr(trainer, "count", len(tasks))) > 2:
-                        raise error
-                    return run(trainer, tasks, weights)
+            def small(lanes, tasks, weights, run=Lanes.run, error=error):
+                if min(len(tasks), lanes.count) > 2:
+                    raise error
+                return run(lanes, tasks, weights)
 
-                with mock.patch.object(kind, "run", small):
-                    self.assert_same_training(
-                        self.backend(simulation, way, 8).train(tasks), expected
-                    )
-            broken = mock.patch.object(kind, "run", side_effect=RuntimeError("illegal address"))
-            with broken, self.assertRaisesRegex(RuntimeError, "illegal address"):
-                self.backend(simulation, way).train(tasks)
+            with mock.patch.object(Lanes, "run", small):
+                found = self.backend(simulation, "lanes", 8).train(tasks)
+            self.assert_same_training(found, expected)
+        broken = mock.patch.object(Lanes, "run", side_effect=RuntimeError("illegal address"))
+        with broken, self.assertRaisesRegex(RuntimeError, "illegal address"):
+            self.backend(simulation, "lanes").train(tasks)
 
     def test_bfloat16_pools_over_an_edge(self):
         self.project(body=BODY.replace("kernel_size: 2", "kernel_size: 3 pad: 1"), side=16)
         (exact, _), (reduced, _) = self.simulation(), self.simulation({"precision": "bfloat16"})
         tasks, request = self.tasks(exact), Request(np.arange(9), (None, -1), exact.workload.poison)
         expected = self.backend(exact, "plain")
-        for way in ("plain", "lanes", "stack"):
+        for way in ("plain", "lanes"):
             backend = self.backend(reduced, way)
             self.assert_close(backend.train(tasks).updates, expected.train(tasks).updates, 0.2)
             self.assert_close(backend.logits(request), expected.logits(request), 0.05)
 
     def test_every_packed_blob_is_aligned(self):
         self.project(body=small_resnet(), side=12)
-        layout = self.simulation()[0].workload.layout
+        workload = self.simulation()[0].workload
+        layout = workload.layout
         weights = torch.randn(layout.size, device=self.device)
         for channels_last in (False, True):
-            packing = Aligned(layout, self.device, channels_last)
+            packing = Aligned(workload, self.device, channels_last)
             packed = packing.pack(weights)
             self.assertTrue(torch.equal(packing.unpack(packed), weights))
             for key, view in packing.views(packed).items():
@@ -230,19 +224,19 @@ class Replays(OnADevice):
 
 
 class Choice(Case):
-    def test_a_gpu_stacks_only_when_told_and_shares_its_memory(self):
+    def test_a_gpu_shares_its_memory(self):
         self.enter(mock.patch.object(Worker, "start", return_value=1))
         opened = self.enter(mock.patch.object(Worker, "open"))
         self.project()
-        for asked, stacked in ((None, False), (False, False), (True, True)):
-            self.simulation({"stack": asked}, gpus=[0], sharers=3)
-            self.assertEqual(opened.call_args.args[1], (0, stacked, 3))
+        self.simulation(gpus=[0], sharers=3)
+        self.assertEqual(opened.call_args.args[1], (0, 3))
 
 
 class UpdatesOnTheDevice(OnADevice):
     def round(self, settings):
-        settings = {"warmup.rounds": 0, "cohort": 7, "stack": True, **settings}
+        settings = {"warmup.rounds": 0, "cohort": 7, **settings}
         simulation, engine = self.simulation(settings, gpus=self.gpus)
+        engine._takes_cohorts = True  # As it does on a GPU.
         return run_round(simulation, engine, ServerState.first(simulation))
 
     @pytest.mark.slow
@@ -252,8 +246,8 @@ class UpdatesOnTheDevice(OnADevice):
             settings = {**DEFENDING[name], "clip": 1, "attack.sending": "bounded"}
             with self.subTest(name):
                 found = self.round(settings)
-                self.assertEqual(isinstance(found.sent.updates, torch.Tensor), kind in ON_DEVICE)
-                with mock.patch.object(cohort, "ON_DEVICE", ()):
+                self.assertEqual(isinstance(found.sent.updates, torch.Tensor), kind.reads_on_device)
+                with mock.patch.object(cohort, "_stays_on_device", return_value=False):
                     expected = self.round(settings)
                 self.assert_close(found.state.last_step, expected.state.last_step)
                 for field in ("update_norms", "participant_weights", "distances"):
@@ -269,7 +263,7 @@ class UpdatesOnTheDevice(OnADevice):
 
     def test_a_users_subclass_gets_arrays(self):
         self.project()
-        self.write("own.py", "from fedcaffe.methods.defences import Mean\nclass Own(Mean): pass")
+        self.write("own.py", "from fedcaffe.defences import Mean\nclass Own(Mean): pass")
         self.assertIsInstance(self.round({"defence": "own:Own"}).sent.updates, np.ndarray)
 
 

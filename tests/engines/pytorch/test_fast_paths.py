@@ -1,4 +1,4 @@
-"""The rewrites, the regions and the GPU's stack give what the plain computation gives."""
+"""The rewrites and the regions give what the plain computation gives."""
 
 import random
 from dataclasses import replace
@@ -13,6 +13,7 @@ from fedcaffe.engines.caffe.backend import CaffeBackend
 from fedcaffe.engines.pytorch import ops
 from fedcaffe.engines.pytorch.backend import TorchBackend
 from fedcaffe.engines.pytorch.evaluation import Evaluator
+from fedcaffe.engines.pytorch.lanes import Lanes
 from fedcaffe.engines.pytorch.training import Trainer
 from fedcaffe.engines.tasks import Request
 from fedcaffe.methods.attacks.training import Distance, Neurotoxin, Projection
@@ -84,7 +85,7 @@ class Evaluation(Case):
             np.arange(5), (None, -1, *range(model.poison.trigger.part_count)), model.poison
         )
         results = []
-        for backend in (TorchBackend(model, CPU, stack=False), CaffeBackend(caffe, model, None)):
+        for backend in (TorchBackend(model, CPU), CaffeBackend(caffe, model, None)):
             backend.load(weights)
             results.append(backend.logits(request))
             backend.close()
@@ -151,7 +152,7 @@ class Evaluation(Case):
         self.assertEqual(set(ops.OPS), {*LAYER_TYPES, NORMALIZE})
 
 
-class Stack(Case):
+class OneAtATime(Case):
     def tasks(self, simulation):
         roster, size = simulation.roster, simulation.workload.layout.parameters
         mask = {"mask": (np.arange(size) % 3 > 0).astype(np.float32)}
@@ -164,25 +165,9 @@ class Stack(Case):
             (replace(task, gradients=True) for task in tasks), key=lambda task: -task.steps
         )
 
-    def trained(self, simulation, stack):
-        backend = TorchBackend(simulation.workload, CPU, stack)
-        backend.load(simulation.initial_weights())
-        return backend, backend.train(self.tasks(simulation))
-
-    def test_it_equals_training_one_by_one_with_short_batches_and_batch_norm(self):
-        self.project(body=small_resnet(), side=12)
-        for solver in ({}, {"type": "Nesterov", "iter_size": 2, "clip_gradients": 1}):
-            simulation, _ = self.simulation(
-                {"solver": solver, "layers.data.flip": True, "attack.epochs": 1}
-            )
-            (backend, stacked), (_, alone) = (
-                self.trained(simulation, True),
-                self.trained(simulation, False),
-            )
-            self.assertGreater(backend.stack_size, 7)
-            for found, expected in zip(stacked, alone):
-                for row, wanted in zip(found, expected):
-                    self.assert_close(row, wanted)
+    def updates(self, settings):
+        simulation, engine = self.simulation(settings)
+        return engine.train(simulation.initial_weights(), self.tasks(simulation)).updates
 
     def test_nothing_waits_for_the_device(self):
         """A meta tensor has no values, so reading one on the host, or mixing devices, raises."""
@@ -192,8 +177,9 @@ class Stack(Case):
         )
         meta = torch.device("meta")
         weights = torch.zeros(simulation.workload.layout.size, device=meta)
-        finished = Trainer(simulation.workload, meta).run(self.tasks(simulation), weights)
-        self.assertEqual((finished.updates.device, len(finished.updates)), (meta, 7))
+        for task in self.tasks(simulation):
+            finished = Trainer(simulation.workload, meta).run(task, weights)
+            self.assertEqual(finished.updates.device, meta)
         evaluator = Evaluator(simulation.workload, meta)
         evaluator.load(weights)
         logits = evaluator.logits(
@@ -201,20 +187,15 @@ class Stack(Case):
         )
         self.assertEqual((logits.device, logits.shape), (meta, (3, 9, 4)))
 
-    def test_a_users_layer_falls_back_to_the_host(self):
+    def test_lanes_leave_a_users_layer_to_it(self):
         self.project(body=before_the_classifier(user_layer("Gain", "pool", "mine", "2")))
-        simulation, _ = self.simulation()
-        backend, trained = self.trained(simulation, True)
-        self.assertEqual(backend.stack_size, 1)
-        np.testing.assert_array_equal(trained.updates, self.trained(simulation, False)[1].updates)
+        self.assertFalse(Lanes(self.simulation()[0].workload, CPU, 2).can_run)
 
     def test_reduced_precision_is_near_and_opt_in(self):
         self.project(body=NORMED_BODY)
-        exact = self.trained(self.simulation()[0], False)[1].updates
-        for stack in (False, True):
-            reduced = self.trained(self.simulation({"precision": "bfloat16"})[0], stack)[1].updates
-            self.assertFalse(np.allclose(reduced, exact, atol=1e-5))
-            self.assert_close(reduced, exact, 0.2)
+        exact, reduced = self.updates({}), self.updates({"precision": "bfloat16"})
+        self.assertFalse(np.allclose(reduced, exact, atol=1e-5))
+        self.assert_close(reduced, exact, 0.2)
 
 
 class BesideRealCaffe(Case):

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 
 from benchmarks.models import MnistNet
 from fedcaffe.config.dba.checkpoints import to_state_dict
-from fedcaffe.simulation.cohort import train_cohort
+from fedcaffe.simulation.cohort import Hooks, train_cohort
 from fedcaffe.simulation.state import ServerState
 from tests.support import CAFFE_PYTHON, Case, python, relative_error
 
@@ -102,12 +102,10 @@ class LockStep(Case):
         trained = engine.train(simulation.initial_weights(), tasks)
         return self.errors(simulation, tasks, trained.updates, trained.gradients, **options)
 
-    def test_the_torch_engine_alone_and_stacked(self):
-        for stack, kind in itertools.product((False, True), ("SGD", "Nesterov")):
-            with self.subTest(stack=stack, kind=kind):
-                simulation, engine = self.simulation(
-                    {**SMOOTH, "solver.type": kind}, "demo", stack=stack
-                )
+    def test_the_torch_engine(self):
+        for kind in ("SGD", "Nesterov"):
+            with self.subTest(kind=kind):
+                simulation, engine = self.simulation({**SMOOTH, "solver.type": kind}, "demo")
                 self.assertLess(self.engines_errors(simulation, engine).max(), 1e-4)
 
     @pytest.mark.slow
@@ -141,7 +139,7 @@ class LockStep(Case):
             "attack.rate_drops": False,
         }
         simulation, engine = self.simulation(settings, "demo")
-        sent = train_cohort(simulation, engine, ServerState.first(simulation), {}).sent
+        sent = train_cohort(simulation, engine, ServerState.first(simulation), Hooks()).sent
         task = simulation.roster.strike_task(1, simulation.roster.attackers[0])
         clean = torch.tensor(plain_loop(simulation, task, SmoothNet(), 0, 1)[1])
         mask = torch.ones_like(clean)

@@ -9,10 +9,12 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.testing import assert_allclose
 
+from fedcaffe.defences import NNM, Bucketing, Median
 from fedcaffe.methods.attacks.sending import ALIE, IPM, Gaussian, Mimic, SignFlip
 from fedcaffe.methods.optimizers import Momentum, Yogi
+from fedcaffe.simulation.aggregation import decide
 from layers.draws import seeded
-from tests.methods.defences.support import aggregate
+from tests.methods.defences.support import aggregate, context_for
 from tests.methods.test_optimizers import changes
 
 
@@ -115,3 +117,22 @@ class ByzFL(unittest.TestCase):
                     Gaussian(sigma=2).forged(rows[:1], rows, context)[0],
                     peer.Gaussian(0.0, 2.0)(rows),
                 )
+
+
+@unittest.skipUnless(importlib.util.find_spec("byzfl"), "ByzFL is not installed")
+class ByzFLsStages(unittest.TestCase):
+    def test_nnm_alone_and_before_a_rule(self):
+        theirs, rules = byzfl("aggregators.preaggregators"), byzfl("aggregators.aggregators")
+        for rows in updates():
+            stage, context = NNM(assumed_attackers=3), context_for(rows)
+            mixed = theirs.NNM(3)(rows)
+            same((stage.mix(rows, context) @ rows).ravel(), mixed)
+            same(decide(rows, context, [stage, Median()], [{}, {}]).step, rules.Median()(mixed))
+
+    def test_bucketing_on_the_same_shuffle(self):
+        theirs = byzfl("aggregators.preaggregators")
+        for seed, rows in enumerate(updates()):
+            stage = Bucketing(size=2 + seed % 3)
+            mixture = stage.mix(rows, context_for(rows, random=np.random.RandomState(seed)))
+            with seeded(seed):
+                same((mixture @ rows).ravel(), theirs.Bucketing(stage.size)(rows.copy()))

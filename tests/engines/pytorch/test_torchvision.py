@@ -11,7 +11,6 @@ from layers import datasets
 from tests.engines.pytorch.test_modules import ModuleCase
 from tests.engines.pytorch.vision import torchvision
 from tests.layers.test_readers import signs, write_gtsrb, write_svhn
-from tests.support import final_weights
 
 models = torchvision.models
 
@@ -89,5 +88,3 @@ class Datasets(ModuleCase):
         expected = self.train(settings, model=make, out="run")
         self.assert_same_run(self.train(settings, model=make, data=tensors), expected)
         self.assert_same_run(self.train(solver="run/solver.prototxt", model=make), expected)
-        stacked = self.train({**settings, "stack": True}, model=make, data=tensors)
-        self.assert_close(final_weights(stacked), final_weights(expected))

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from fedcaffe.methods.attacks.sending import ALIE
 from fedcaffe.methods.attacks.training import Distance
 from fedcaffe.methods.training import Hook
-from fedcaffe.simulation.cohort import train_cohort
+from fedcaffe.simulation.cohort import Hooks, train_cohort
 from fedcaffe.simulation.round import run_round
 from fedcaffe.simulation.state import ServerState
 from tests.support import Case
@@ -26,7 +26,7 @@ class Attacks(Case):
             {key.replace("__", "."): v for key, v in settings.items()}
         )
         state = run_round(simulation, engine, ServerState.first(simulation)).state
-        sent = train_cohort(simulation, engine, state, {}).sent
+        sent = train_cohort(simulation, engine, state, Hooks()).sent
         return sent.updates[sent.striking], sent.updates[~sent.striking], state
 
     def test_scaling_multiplies_attackers_only(self):

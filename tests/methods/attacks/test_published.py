@@ -14,7 +14,7 @@ from fedcaffe.methods.attacks.chameleon import Contrastive
 from fedcaffe.methods.attacks.natural import EdgeCase, Semantic
 from fedcaffe.methods.training import Batch
 from fedcaffe.simulation.attack import Attackers
-from fedcaffe.simulation.cohort import train_cohort
+from fedcaffe.simulation.cohort import Hooks, train_cohort
 from fedcaffe.simulation.network import EngineNetwork
 from fedcaffe.simulation.round import run_round
 from fedcaffe.simulation.state import ADVERSARY, ServerState
@@ -54,7 +54,7 @@ class Striking(Case):
         return attackers, attackers.plan(state or self.state)
 
     def cohort(self):
-        return train_cohort(self.opened, self.engine, self.state, {})
+        return train_cohort(self.opened, self.engine, self.state, Hooks())
 
 
 class LearnedTriggers(Striking):
@@ -170,7 +170,7 @@ class Losses(Striking):
         self.assertTrue(updates[:, :last].any() and updates[:, last:].any())
         self.edit("net.prototxt", LOSS, LOSS.replace("top:", "loss_weight: 2 top:"))
         simulation, engine = self.simulation({**ATTACKS["chameleon"], **plain})
-        heavier = train_cohort(simulation, engine, self.state, {}).sent.updates[
+        heavier = train_cohort(simulation, engine, self.state, Hooks()).sent.updates[
             cohort.sent.striking
         ]
         assert_array_equal(heavier[:, :last], updates[:, :last])

@@ -14,6 +14,7 @@ from tests.methods.defences.support import aggregate, as_matrix, layout_of
 def sent(name, honest, attackers=2, **options):
     honest = as_matrix(honest)
     context = SimpleNamespace(
+        stages=(),
         layout=layout_of(honest.shape[1]),
         cohort=len(honest) + attackers,
         server_rate=0.5,
@@ -83,6 +84,7 @@ class Forged(unittest.TestCase):
             for count in (0, 1, 3) if not SENDINGS[name].poisons else ():
                 honest = np.ones((max(count, 1), 4))
                 context = SimpleNamespace(
+                    stages=(),
                     layout=layout_of(4),
                     cohort=count + 1,
                     defence=None,

@@ -47,11 +47,11 @@ def context_for(updates, classes=1, statistics=0, root=None, **fields):
         "server_rate": 1,
         "base_lr": 1,
         "weight_decay": 0,
-        "image_shape": matrix.shape[1:],
         "train_on_root": lambda: np.array(np.ones(size) if root is None else root, np.float32),
-        "logits": logits,
         "network": SimpleNamespace(
             classes=classes,
+            image_shape=matrix.shape[1:],
+            logits=logits,
             train=unmoved,
             forward=lambda weights, images, taps: {"features": logits(weights, images)},
         ),
@@ -75,7 +75,7 @@ def serve(name, rows, options=None, clip=None, noise=0, **fields):
     """The decision, with the global model that follows from it as `weights`."""
     updates = as_matrix(rows)
     defence, context = DEFENCES[name](name=name, **options or {}), context_for(updates, **fields)
-    decision = decide(updates, context, defence, {}, clip)
+    decision = decide(updates, context, [defence], [{}], clip)
     weights, _ = advance(SGD(), decision.step, context, {})
     decision.warnings.extend(settle(weights, noise, context))
     return SimpleNamespace(weights=weights, **vars(decision))

@@ -14,7 +14,7 @@ from fedcaffe.methods.defences.lockdown import Lockdown, densities
 from fedcaffe.simulation.evaluation import evaluate
 from fedcaffe.simulation.round import run_round
 from fedcaffe.simulation.server import Server
-from fedcaffe.simulation.state import DEFENCE, ServerState
+from fedcaffe.simulation.state import ServerState
 from tests.methods.defences.support import context_for
 from tests.methods.quick import DEFENDING
 from tests.support import NORMED_BODY, Case, tiny_arrays
@@ -52,7 +52,9 @@ class Lockdowns(Case):
         simulation, engine = self.simulation({**DEFENDING["lockdown"], "warmup.rounds": 0})
         first = ServerState.first(simulation)
         outcome = run_round(simulation, engine, first)
-        mask = np.unpackbits(outcome.state.of(DEFENCE)["first_mask"], count=len(first.weights)) > 0
+        mask = (
+            np.unpackbits(outcome.state.of("defence")["first_mask"], count=len(first.weights)) > 0
+        )
         self.assertTrue(outcome.sent.striking.any())
         self.assertFalse(outcome.sent.updates[:, ~mask].any())
         task, trace = outcome.traces[int(outcome.sent.striking.argmin())]
@@ -93,10 +95,10 @@ class Indicators(Case):
         first, server = ServerState.first(simulation), Server(simulation, engine, 1)
         sent, count = server.broadcast(first), simulation.workload.layout.parameters
         assert_array_equal(sent.weights[count:], first.weights[count:])
-        context = server._context(sent, "defence")
+        context = server._context(sent.weights, None, simulation.experiment.defence)
         images, labels = simulation.experiment.defence._task(context)
-        planted = np.concatenate([sent.weights[:count], sent.of(DEFENCE)["statistics"]])
-        assert_array_equal(context.logits(planted, images).argmax(axis=1), labels)
+        planted = np.concatenate([sent.weights[:count], sent.of("defence")["statistics"]])
+        assert_array_equal(context.network.logits(planted, images).argmax(axis=1), labels)
 
     def test_planting_ignores_flips_crops_and_the_solvers_rate_policy(self):
         self.project()

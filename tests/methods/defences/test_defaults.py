@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fedcaffe
-from fedcaffe.simulation.cohort import train_cohort
+from fedcaffe.simulation.cohort import Hooks, train_cohort
 from fedcaffe.simulation.round import run_round
 from fedcaffe.simulation.state import ServerState
 from tests.support import Case, each, final_weights
@@ -82,7 +82,9 @@ class Defaults(Case):
         simulation, engine, before = self.first_defended_round(settings)
         after = run_round(simulation, engine, before).state
         self.assert_close(*(np.linalg.norm(state.weights) for state in (after, before)), 0.03)
-        sent = train_cohort(*self.first_defended_round({**settings, "defence.bound": 50}), {}).sent
+        sent = train_cohort(
+            *self.first_defended_round({**settings, "defence.bound": 50}), Hooks()
+        ).sent
         norms = np.linalg.norm(sent.updates, axis=1)
         np.testing.assert_allclose(norms[sent.striking], np.median(norms[~sent.striking]), 1e-5)
 
@@ -99,7 +101,7 @@ class Defaults(Case):
     def test_neurotoxin_has_a_mask_where_the_last_step_is_zero(self):
         training = {"name": "neurotoxin", "share": 0.25, "ranks": "last_step"}
         simulation, engine = self.simulation({"attack.training": training, "warmup.rounds": 0})
-        sent = train_cohort(simulation, engine, ServerState.first(simulation), {}).sent
+        sent = train_cohort(simulation, engine, ServerState.first(simulation), Hooks()).sent
         np.testing.assert_allclose((sent.updates[sent.striking] == 0).mean(axis=1), 0.25, atol=0.01)
 
     def test_a_run_in_which_indicator_drops_most_of_every_cohort_stops_and_says_why(self):

@@ -23,7 +23,7 @@ QUIET = {
 # The mean has no bound, RFA's needs more steps than its default, and three only reweigh.
 UNBOUNDED = {"mean", "rfa", "foolsgold", "robust_lr", "flare"}
 # These average all that they admit, whatever its size, and act elsewhere or later.
-AVERAGING = {"crfl", "fedprox", "lockdown", "fl_wbc", "indicator", "fldetector"}
+AVERAGING = {"crfl", "lockdown", "fl_wbc", "indicator", "fldetector", "nnm", "bucketing"}
 BOUNDED = sorted(set(DEFENCES) - UNBOUNDED - AVERAGING)
 
 

@@ -9,7 +9,12 @@ from fedcaffe.engines.pytorch import devices
 from fedcaffe.engines.pytorch.modules import survey
 from fedcaffe.engines.pytorch.modules.classifier import Classifier, classifier_of
 from fedcaffe.engines.pytorch.modules.equivalents import Untraceable
-from fedcaffe.engines.pytorch.modules.federating import layout_of, require_federable, stored_of
+from fedcaffe.engines.pytorch.modules.federating import (
+    frozen_parameters,
+    layout_of,
+    require_federable,
+    stored_of,
+)
 from fedcaffe.engines.pytorch.modules.identity import identity_of
 from fedcaffe.engines.pytorch.modules.proof import proven_trace
 from fedcaffe.engines.pytorch.modules.recipe import Copies, Recipe
@@ -25,7 +30,6 @@ from fedcaffe.nets.architecture import (
 )
 from fedcaffe.nets.graph import MODULE, Node, Param
 from fedcaffe.nets.spec import BlobSpec
-from fedcaffe.nets.weights import Layout
 from layers import handed
 from layers.plugins import raised
 from layers.settings import InputError
@@ -56,12 +60,14 @@ def _described(copies: Copies) -> Architecture:
     stored = stored_of(module, layout)
     try:
         train, test = (proven_trace(copies, trial) for trial in (training, testing))
-        layout = replace(layout, fixed=_idle_spans(layout, train))
         why_not_traced = None
     except Untraceable as reason:
-        trials = training, testing
-        train, test = (_as_it_is(copies, each, classifier, layout, stored) for each in trials)
-        resting = [entry.span for entry in layout.entries.values() if not entry.lr_mult]
+        still = frozen_parameters(module, training)
+        moving = tuple(key for key in layout.entries if key not in still)
+        train, test = (
+            _as_it_is(copies, trial, classifier, moving, stored) for trial in (training, testing)
+        )
+        resting = [key for key, entry in layout.entries.items() if not entry.lr_mult]
         layout = replace(layout, resting=tuple(resting))
         why_not_traced = str(reason)
     params = {}
@@ -81,19 +87,11 @@ def _described(copies: Copies) -> Architecture:
     )
 
 
-def _idle_spans(layout: Layout, body: Body) -> tuple[slice, ...]:
-    """Those that the traced layers neither train nor move."""
-    norms = [node for node in body.nodes if not node.attrs.get("stored", True)]
-    moving = {key for node in norms for key in node.params[:2]}
-    entries = layout.entries.items()
-    return tuple(entry.span for key, entry in entries if not (entry.lr_mult or key in moving))
-
-
 def _as_it_is(
     copies: Copies,
     trial: Trial,
     classifier: Classifier,
-    layout: Layout,
+    moving: tuple[str, ...],
     stored: Mapping[str, Stored],
 ) -> Body:
     taps, logits, training = {}, value_named("logits"), trial.is_training
@@ -103,10 +101,10 @@ def _as_it_is(
         taps[value_named("maps")] = Tap(maps[-1].name, False, maps[-1].given or ())
     doubles = survey.refuses_one_row(copies, training, trial.reading)
     conduct = Conduct(copies.recipe, training, trial.reading, tuple(taps.values()), doubles, stored)
-    attrs: dict[str, Any] = {"conduct": conduct}
+    attrs: dict[str, Any] = {"conduct": conduct, "moving": moving}
     if not (training or survey.passes_gradients_to_inputs(copies, trial.reading)):
         attrs["stops_gradients"] = True
-    node = Node("model", MODULE, (IMAGES,), (logits, *taps), attrs, tuple(layout.entries))
+    node = Node("model", MODULE, (IMAGES,), (logits, *taps), attrs, moving)
     shapes = {value: tap.shape for value, tap in taps.items()}
     shapes[logits] = (trial.classes,)
     shapes[value_named("inside")] = (trial.activations(),)  # For the estimate of memory.

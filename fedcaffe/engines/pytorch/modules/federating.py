@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from functools import reduce
-from typing import Mapping
+from types import FunctionType
+from typing import Iterator, Mapping
 
+import torch
 from torch import Tensor, float32, nn
 
 from fedcaffe.engines.pytorch.modules.recipe import owners
@@ -12,8 +14,11 @@ from fedcaffe.engines.pytorch.modules.survey import Trial
 from fedcaffe.nets.architecture import INTEGERS, Stored
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.weights import Entry, LayerBlobs, Layout
+from layers.user_code.installed import is_users
 
 _EXACT_IN_FLOAT32 = 2**24
+_WAYS_TO_MOVE = {"requires_grad", "requires_grad_", "data"}
+"""A module whose code has these names may change a frozen parameter after any number of steps."""
 
 
 def require_federable(module: nn.Module) -> None:
@@ -56,6 +61,27 @@ def layout_of(module: nn.Module, training: Trial, testing: Trial) -> Layout:
         learns = float(role == "parameter" and tensor.requires_grad)
         entries[key] = Entry(holders[key], role, tuple(tensor.shape), span, learns, learns)
     return Layout(entries, layers, parameters, size)
+
+
+def frozen_parameters(module: nn.Module, training: Trial) -> set[str]:
+    """The parameters that need no gradient, and that the module shows no sign of changing."""
+    if _WAYS_TO_MOVE & set(_names_used_in_passes(module)):
+        return set()
+    after = dict(training.module.named_parameters())
+    return {
+        name
+        for name, parameter in module.named_parameters()
+        if _is_parameter(parameter) and not (parameter.requires_grad or after[name].requires_grad)
+        if torch.equal(parameter, after[name])
+    }
+
+
+def _names_used_in_passes(module: nn.Module) -> Iterator[str]:
+    kinds = {kind for part in module.modules() for kind in type(part).__mro__}
+    for kind in (kind for kind in kinds if is_users(kind.__module__)):
+        for name, method in vars(kind).items():
+            if isinstance(method, FunctionType) and name not in ("__init__", "train"):
+                yield from method.__code__.co_names
 
 
 def _is_parameter(tensor: Tensor) -> bool:

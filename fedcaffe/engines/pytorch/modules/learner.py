@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Sequence
 
 import torch
 from torch import Tensor
 
 from fedcaffe.engines.pytorch.devices import Target
-from fedcaffe.engines.pytorch.learners import Learners
+from fedcaffe.engines.pytorch.learner import Learner
 from fedcaffe.engines.pytorch.modules.running import Runner
 from fedcaffe.engines.pytorch.packing import Packing
 from fedcaffe.engines.tasks import Task
 from fedcaffe.nets.solver import Rule
 
 
-class ModuleLearner(Learners):
-    """One participant. The module holds its weights, and the vector is only where a step is taken.
+class ModuleLearner(Learner):
+    """A learner whose module holds the weights. The vector is only where a step is taken.
 
     As under `torch.optim`, a parameter that has no gradient is left out of that step.
     """
 
     def __init__(self, rule: Rule, packing: Packing, target: Target, runner: Runner) -> None:
-        super().__init__(rule, packing, (1.0, 1.0), 1, target)
+        super().__init__(rule, packing, (1.0, 1.0), target)
         self._runner = runner
 
-    def begin(self, tasks: Sequence[Task], weights: Tensor) -> None:
-        super().begin(tasks, weights)
-        self._views = self._packing.views(self._current[0])
+    def begin(self, task: Task, weights: Tensor) -> None:
+        super().begin(task, weights)
+        self._views = self._packing.views(self._current)
         self._runner.begin(self._views)
         entries = self._packing.layout.entries
         self._parameters = {
@@ -36,23 +35,24 @@ class ModuleLearner(Learners):
             for name, parameter in self._runner.module.named_parameters()
             if name in entries and entries[name].role == "parameter"
         }
-        self._gradients = {
-            key: self._packing.view(key, self._gradient[0]) for key in self._parameters
-        }
+        named = self._runner.module.named_parameters()
+        self._frozen = {name: each for name, each in named if name in self._packing.frozen}
+        self._gradients = {key: self._packing.view(key, self._gradient) for key in self._parameters}
         self._steps_taken: Counter[str] = Counter()
         self._stepping: list[str] = []
 
-    def blobs(self, rows: int | slice) -> ModuleBlobs:
+    def blobs(self) -> ModuleBlobs:
         return ModuleBlobs(self._runner)
 
     @torch.no_grad()
-    def step(self, step: int, passes: Sequence[int], rates: Tensor) -> None:
+    def step(self, step: int, passes: int, rate: Tensor) -> None:
         self._gradient.zero_()
+        for name, parameter in self._frozen.items():
+            if parameter.grad is not None:
+                raise self._runner.moved_frozen(name)
         self._stepping = [key for key, each in self._parameters.items() if each.grad is not None]
         # A hook sees, and may move, all that can be trained.
-        shown = [
-            key for key, each in self._parameters.items() if each.requires_grad and self._hooks
-        ]
+        shown = [key for key, each in self._parameters.items() if each.requires_grad and self._hook]
         shown = list(dict.fromkeys(self._stepping + shown))
         for key in shown:
             parameter = self._parameters[key]
@@ -60,7 +60,7 @@ class ModuleLearner(Learners):
             if parameter.grad is not None:
                 self._gradients[key].copy_(parameter.grad.to_dense())
         self._shown = shown
-        super().step(step, passes, rates)
+        super().step(step, passes, rate)
         for key in shown:
             self._parameters[key].copy_(self._views[key])
         self._runner.module.zero_grad()
@@ -74,7 +74,7 @@ class ModuleLearner(Learners):
         return super()._parts(step) if is_whole else parts
 
     def results(self) -> tuple[Tensor, Tensor | None]:
-        self._runner.read_into(self._views)
+        self._runner.read_into(self._views, self._packing.frozen)
         return super().results()
 
 
@@ -88,4 +88,4 @@ class ModuleBlobs:
     def add_gradients(self, loss: Tensor, first: bool) -> None:
         if loss.requires_grad:
             with self._runner.blamed():
-                loss.sum().backward()
+                loss.backward()

@@ -7,7 +7,7 @@ from typing import Any, Collection, Iterator, Mapping, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, float32, nn
 
 from fedcaffe.engines.pytorch import devices
 from fedcaffe.engines.pytorch.modules.classifier import PRODUCTS
@@ -73,20 +73,30 @@ class Runner:
         if not self.conduct.training:
             freeze(self.module)
 
-    def read_into(self, params: Mapping[str, Tensor]) -> None:
-        """Copy the module's state dict back."""
+    def read_into(self, params: Mapping[str, Tensor], frozen: Collection[str]) -> None:
+        """Copy the module's state dict back, and see that its `frozen` tensors are unchanged."""
         state = self.module.state_dict()
         for name, stored in self.conduct.stored.items():
             if name not in state or state[name].shape != stored.first.shape:
                 raise RunError(f"{self._where} changed the shape of '{name}' in training")
-            if stored.key == name and name in self._recoded:
-                params[name].copy_(torch.tensor(stored.encoded(state[name].cpu().numpy())))
-            elif stored.key == name:
-                params[name].copy_(state[name])
+            if stored.key == name:
+                values = state[name]
+                if name in self._recoded:
+                    values = values.new_tensor(stored.encoded(values.cpu().numpy()), dtype=float32)
+                if name not in frozen:
+                    params[name].copy_(values)
+                elif not torch.equal(params[name], values):
+                    raise self.moved_frozen(name)
             elif stored.key is None and not is_idle_counter(self.module, name):
                 is_same = np.array_equal(state[name].cpu().numpy(), stored.first)
                 if not is_same:
                     raise RunError(f"{self._where} changed '{name}', which cannot be federated")
+
+    def moved_frozen(self, name: str) -> RunError:
+        return RunError(
+            f"{self._where} changed or thawed '{name}', which it had frozen and so is "
+            "not federated. Make it a buffer, or let it require a gradient from the start"
+        )
 
     def __call__(self, images: Tensor) -> list[Any]:
         """The logits, then each tap, or None for one that is not wanted."""

@@ -1,0 +1,48 @@
+"""The built-in defences as classes, to call from a defence of your own or to subclass."""
+
+from fedcaffe.methods.defences.averaging import CenteredClip, Mean, NormClip, RobustRate, WeakDP
+from fedcaffe.methods.defences.clustering import FLAME, DeepSight
+from fedcaffe.methods.defences.coordinates import Median, TrimmedMean
+from fedcaffe.methods.defences.distances import RFA, Bulyan, DnC, Krum, MultiKrum
+from fedcaffe.methods.defences.fl_wbc import FLWBC
+from fedcaffe.methods.defences.flare import FLARE
+from fedcaffe.methods.defences.fldetector import FLDetector
+from fedcaffe.methods.defences.indicator import Indicator
+from fedcaffe.methods.defences.lockdown import Lockdown
+from fedcaffe.methods.defences.mixing import NNM, Bucketing
+from fedcaffe.methods.defences.multi_metrics import MultiMetrics
+from fedcaffe.methods.defences.rflbat import RFLBAT
+from fedcaffe.methods.defences.signs import AlignIns, SignGuard
+from fedcaffe.methods.defences.similarity import FLTrust, FoolsGold
+from fedcaffe.methods.defences.whole_model import CRFL
+
+__all__ = [
+    "AlignIns",
+    "Bucketing",
+    "Bulyan",
+    "CRFL",
+    "CenteredClip",
+    "DeepSight",
+    "DnC",
+    "FLAME",
+    "FLARE",
+    "FLDetector",
+    "FLTrust",
+    "FLWBC",
+    "FoolsGold",
+    "Indicator",
+    "Krum",
+    "Lockdown",
+    "Mean",
+    "Median",
+    "MultiKrum",
+    "MultiMetrics",
+    "NNM",
+    "NormClip",
+    "RFA",
+    "RFLBAT",
+    "RobustRate",
+    "SignGuard",
+    "TrimmedMean",
+    "WeakDP",
+]
