@@ -10,7 +10,7 @@ import numpy as np
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.machine import cores
-from fedcaffe.nets.workload import Side
+from fedcaffe.nets.workload import PhaseNet
 from fedcaffe.simulation.evaluation import measured_images, measured_parts
 from fedcaffe.simulation.setup import Simulation, prepare
 from layers.poison import Poisoner
@@ -60,7 +60,7 @@ def test_sets(simulation: Simulation) -> Iterator[tuple[np.ndarray, np.ndarray]]
         yield Poisoner(poison, False).draw(others, part), np.full(len(others), poison.target)
 
 
-def _forward_operations(side: Side) -> float:
+def _forward_operations(side: PhaseNet) -> float:
     """Multiplications and additions for one image, in convolutions and inner products."""
     graph, total = side.graph, 0
     for node in (node for node in graph.nodes if node.type in ("Convolution", "InnerProduct")):

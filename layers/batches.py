@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, SerializeAsAny, field_v
 from layers import datasets
 from layers.datasets.arrays import as_floats
 from layers.datasets.caffe_sources import Splits
-from layers.datasets.tables import Table
+from layers.datasets.table_settings import TableSettings
 from layers.draws import MAX_SEED, keyed_random
 from layers.partition import (
     PARTITIONS,
@@ -39,7 +39,7 @@ class DataSettings(Settings):
     """Height and width to which image files are resized."""
     top_folders_are_classes: bool = False
     """Take each folder in `root` as a class, whatever its name and whatever folders it holds."""
-    table: Optional[Table] = None
+    table: Optional[TableSettings] = None
     """How to read `root` as a CSV or Parquet table."""
     caffe: Optional[Splits] = None
     """The sources of a net's own Caffe data layers, which a federated run fills in."""
@@ -90,7 +90,7 @@ class Examples(NamedTuple):
     labels: np.ndarray
 
 
-class Holding(NamedTuple):
+class TrainingSet(NamedTuple):
     """What a participant trains on. Indices past the split's last image name the extra ones."""
 
     extra: Examples | None = None
@@ -100,10 +100,10 @@ class Holding(NamedTuple):
     """Whether it is flipped and cropped as the settings say."""
 
 
-_OWN = Holding()
+_OWN = TrainingSet()
 
 
-class Batch(NamedTuple):
+class BatchIndices(NamedTuple):
     indices: np.ndarray
     moves: np.ndarray
     """For each image: twice the number of its crop, counted row by row, plus one to mirror it."""
@@ -197,16 +197,20 @@ class Source:
             raise InputError(f"participant {participant} holds no images")
         return share
 
-    def held(self, participant: int, holding: Holding = _OWN) -> np.ndarray:
-        count = len(holding.extra.labels) if holding.extra else 0
+    def held(self, participant: int, training_set: TrainingSet = _OWN) -> np.ndarray:
+        count = len(training_set.extra.labels) if training_set.extra else 0
         extra = len(self.labels) + np.arange(count)
-        return np.concatenate([self.share(participant), extra]) if holding.own else extra
+        return np.concatenate([self.share(participant), extra]) if training_set.own else extra
 
-    def batches(self, participant: int, round: int = 0, holding: Holding = _OWN) -> Iterator[Batch]:
+    def batches(
+        self, participant: int, round: int = 0, training_set: TrainingSet = _OWN
+    ) -> Iterator[BatchIndices]:
         """Epochs without end: shuffled in training, in order in testing."""
-        return self._epochs(self.held(participant, holding), holding.augmented, round, participant)
+        return self._epochs(
+            self.held(participant, training_set), training_set.augmented, round, participant
+        )
 
-    def _epochs(self, held: np.ndarray, augmented: bool, *keys: int) -> Iterator[Batch]:
+    def _epochs(self, held: np.ndarray, augmented: bool, *keys: int) -> Iterator[BatchIndices]:
         settings, random = self.settings, keyed_random(self._seed, "batches", *keys)
         sides = np.add(self.images.shape[2:], 2 * settings.crop_padding) - self.shape[1:] + 1
         places = int(sides.prod()) if self.training else 1
@@ -220,7 +224,7 @@ class Source:
                 moves[...] = 2 * (places // 2)  # The middle crop, unmirrored.
             for start in range(0, len(order), settings.batch_size):
                 rows = slice(start, start + settings.batch_size)
-                yield Batch(order[rows], moves[rows])
+                yield BatchIndices(order[rows], moves[rows])
 
     def pixels(self, indices: np.ndarray) -> np.ndarray:
         return as_floats(self.images[self.centre][indices])
@@ -228,7 +232,7 @@ class Source:
     def examples_of(self, indices: np.ndarray) -> Examples:
         return Examples(self.pixels(indices), self.labels[indices])
 
-    def examples(self, batch: Batch, holding: Holding = _OWN) -> Examples:
+    def examples(self, batch: BatchIndices, training_set: TrainingSet = _OWN) -> Examples:
         """A batch's images, cropped and mirrored."""
         own = batch.indices.clip(max=len(self.labels) - 1)
         if self.settings.crop_size and self.training:
@@ -236,11 +240,11 @@ class Source:
         else:
             images = self.pixels(own)
         labels = self.labels[own]
-        if holding.extra:
+        if training_set.extra:
             is_extra = batch.indices >= len(self.labels)
             extra = batch.indices[is_extra] - len(self.labels)
-            images[is_extra] = holding.extra.images[extra]
-            labels[is_extra] = holding.extra.labels[extra]
+            images[is_extra] = training_set.extra.images[extra]
+            labels[is_extra] = training_set.extra.labels[extra]
         if padding := self.settings.crop_padding * self.training:
             padded = np.pad(images, [(0, 0), (0, 0), (padding, padding), (padding, padding)])
             images = _windows(padded, batch.moves // 2, self.shape[1:])

@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import caffe
 import numpy as np
 
-from layers.batches import DataSettings, Examples, Holding, Source
+from layers.batches import DataSettings, Examples, Source, TrainingSet
 from layers.bilinear import UpsampleSettings, upsample, upsample_gradient
 from layers.normalizing import Normalize
 from layers.poison import Poisoner, PoisonSettings
@@ -41,11 +41,11 @@ class PartitionDataLayer(caffe.Layer):
         self.set_participant(settings.participant)
 
     def set_participant(
-        self, participant: int, round: int = 0, holding: Holding | None = None
+        self, participant: int, round: int = 0, training_set: TrainingSet | None = None
     ) -> None:
         """Start this participant's first epoch. The round decides the order of its images."""
-        self._holding = holding or Holding()
-        self._batches = self._source.batches(participant, round, self._holding)
+        self._training_set = training_set or TrainingSet()
+        self._batches = self._source.batches(participant, round, self._training_set)
         self._advance()
 
     def feed(self, images: np.ndarray, labels: np.ndarray) -> None:
@@ -53,7 +53,7 @@ class PartitionDataLayer(caffe.Layer):
         self._next = Examples(images, labels)
 
     def _advance(self) -> None:
-        self._next = self._source.examples(next(self._batches), self._holding)
+        self._next = self._source.examples(next(self._batches), self._training_set)
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         for index, values in enumerate(self._next):

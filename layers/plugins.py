@@ -126,7 +126,7 @@ def load_class(module_name: str, class_name: str) -> Any:
 
 
 def load_callable(name: str) -> Any:
-    """`name` is `module:callable`, or what `handed.name_of` gave."""
+    """Find a callable. `name` is `module:callable`, or what `handed.name_of` gave."""
     module_name, _, member = name.partition(":")
     code = active_code()
     if code and name in code.functions:

@@ -92,7 +92,7 @@ def partition(options: Namespace) -> None:
     require(not plot or plot.suffix.lower() in (".pdf", ".png"), f"{plot}: must be .pdf or .png")
     simulation = _simulation(options)
     with simulation.project.code:
-        counts = overview.class_counts(simulation)
+        counts = simulation.class_counts()
     print(overview.partition_table(counts, simulation.source.names))
     if plot:
         from fedcaffe.runs.report import figures

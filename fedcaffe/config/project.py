@@ -90,8 +90,9 @@ def read_project(
     recorded: Recorded | None = None,
     code_folders: Sequence[Path] = (),
 ) -> ProjectFiles:
-    """`settings` has dotted keys, and wins over the files. Paths may be relative to `beside`.
+    """Read and check a study's files.
 
+    `settings` has dotted keys, and wins over the files. Paths may be relative to `beside`.
     What is not given is as a run has `recorded` it: that one, or the one whose files these are.
     """
     overrides = _with_absolute_paths(nested(plain(settings or {})), beside)

@@ -10,7 +10,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from fedcaffe.engines.caffe.kind import RealCaffe
-from fedcaffe.engines.kind import Kind, Place
+from fedcaffe.engines.kind import EngineKind, Place
 from fedcaffe.engines.processes import Local, share_out
 from fedcaffe.engines.pytorch.kind import PyTorch
 from fedcaffe.engines.tasks import Inspection, Request, Task, Trained
@@ -31,8 +31,8 @@ ENGINES = ("auto", *_KINDS)
 _BATCHES_A_JOB = 2
 
 
-def choose_kind(name: str) -> Kind:
-    """`auto` is the first that this Python has."""
+def choose_kind(name: str) -> EngineKind:
+    """The engine of this name. `auto` is the first that this Python has."""
     require(name in ENGINES, f"unknown engine '{name}'{suggest(name, ENGINES)}")
     lacks = []
     for kind in [_KINDS[name]] if name in _KINDS else _KINDS.values():

@@ -21,7 +21,7 @@ class Place(NamedTuple):
     """How many processes divide that GPU's memory."""
 
 
-class Kind(ABC):
+class EngineKind(ABC):
     name: str
     aborts: bool
     """Whether bad input can end its process."""
@@ -46,7 +46,7 @@ class Kind(ABC):
 
     @abstractmethod
     def check_gpu(self, gpu: int, found: int) -> None:
-        """`found` is what `count_gpus` gave."""
+        """Refuse a GPU that it cannot use. `found` is what `count_gpus` gave."""
 
     @abstractmethod
     def host(self, factory: Callable[[], Any], alone: bool, on_gpu: bool) -> Any:
@@ -67,7 +67,7 @@ class Kind(ABC):
 
     @abstractmethod
     def count_gpus(self) -> int:
-        """0 if it cannot tell."""
+        """How many GPUs it finds, or 0 if it cannot tell."""
 
     @abstractmethod
     def backend(self, workload: Workload, place: Place, exits: ExitStack) -> Backend: ...

@@ -11,7 +11,7 @@ from fedcaffe.methods.matrix import Matrix
 from fedcaffe.methods.training import Hook
 from fedcaffe.nets.logits import log_softmax
 from fedcaffe.nets.solver import Rule
-from layers.batches import Holding
+from layers.batches import TrainingSet
 from layers.draws import keyed_seed
 from layers.plugins import Choice
 from layers.poison import PoisonSettings
@@ -55,7 +55,7 @@ class Task:
     """The batches in an epoch, if no step may reach into the next one."""
     trigger: Trigger | None = None
     """What is drawn in place of the net's own."""
-    holding: Holding = Holding()
+    training_set: TrainingSet = TrainingSet()
     rate_factor: float = 1
     """Multiplies every rate of the task."""
     is_sent: bool = True

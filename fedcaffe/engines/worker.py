@@ -11,7 +11,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from fedcaffe.engines.caffe.probe import probe_layer
-from fedcaffe.engines.kind import Kind, Place
+from fedcaffe.engines.kind import EngineKind, Place
 from fedcaffe.engines.tasks import Backend, Inspection, Request, Task, Trained
 from fedcaffe.errors import RunError
 from fedcaffe.nets.fillers import Shape
@@ -34,7 +34,7 @@ class Habits(NamedTuple):
 
 
 class Worker:
-    def __init__(self, kind: Kind) -> None:
+    def __init__(self, kind: EngineKind) -> None:
         self._kind = kind
         self._exits, self._code, self._opened = ExitStack(), ExitStack(), ExitStack()
         self._exits.callback(self._code.close)

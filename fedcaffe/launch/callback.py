@@ -44,7 +44,7 @@ def ask(
     simulation: Simulation,
     engine: Engine,
     weights: np.ndarray,
-    rows: records.Rows,
+    rows: records.RowsByTable,
 ) -> tuple[dict[str, float | None], bool]:
     """The columns that it adds, and whether it stops the run."""
     header = records.headers(simulation)[records.METRICS]

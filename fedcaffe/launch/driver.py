@@ -199,7 +199,7 @@ def _record(
     weights = final_weights(leader.simulation, engine, state)
     measured: dict[str, tuple[Scores, float]] = {}
 
-    def rows_of(writer: RunWriter, with_scores: bool) -> tuple[records.Rows, Scores | None]:
+    def rows_of(writer: RunWriter, with_scores: bool) -> tuple[records.RowsByTable, Scores | None]:
         if with_scores and writer.measuring not in measured:
             started = time.perf_counter()
             found = scores_of(writer.simulation, engine, replace(state, weights=weights))

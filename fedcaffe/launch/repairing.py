@@ -93,7 +93,7 @@ def repair(
 
 
 def _starting_from(model: Path, project: ProjectFiles) -> ProjectFiles:
-    """Without the run's defence, whose work is done, and whose checks it need not pass again."""
+    """The project from this model on, without its defence, whose work is done."""
     experiment = project.experiment
     changes = {"weights": str(model), "rounds": MAX_ROUNDS, "defence": Mean(name="mean")}
     return replace(project, experiment=experiment.model_copy(update=changes))

@@ -189,7 +189,7 @@ def _adversarys_state(run: Run) -> MethodState:
 
 
 def _for_scoring(project: ProjectFiles, weights: Path, is_own_backdoor: bool) -> ProjectFiles:
-    """Without the federation, whose checks another data set need not pass."""
+    """The project without its federation, whose checks another data set need not pass."""
     experiment = project.experiment
     method = experiment.attack.method if is_own_backdoor else Attack().method
     attack = Attack(method=method, extra_data=experiment.attack.extra_data)

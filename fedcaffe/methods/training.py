@@ -130,7 +130,7 @@ class Hook:
 
     @property
     def taps(self) -> tuple[str, ...]:
-        """Empty unless a part adds a loss."""
+        """The blobs that the parts' losses read."""
         names = [name for training, _ in self.parts if has_loss(training) for name in training.taps]
         return tuple(dict.fromkeys(names))
 

@@ -23,7 +23,7 @@ from layers.user_code.study import UserCode
 
 
 @dataclass(frozen=True)
-class Side:
+class PhaseNet:
     """The net in one phase."""
 
     text: str
@@ -85,8 +85,8 @@ class Side:
 
 @dataclass(frozen=True)
 class Workload:
-    train: Side
-    test: Side
+    train: PhaseNet
+    test: PhaseNet
     frozen: Frozen
     rule: Rule
     solver_text: str
@@ -96,7 +96,7 @@ class Workload:
     code: UserCode
     kernels: bool = True
     architecture: Architecture | None = None
-    """Only where a user's module takes the place of the net's layers."""
+    """The user's module, if one takes the place of the net's layers."""
 
     @property
     def layout(self) -> Layout:

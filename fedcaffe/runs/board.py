@@ -9,7 +9,7 @@ from fedcaffe.runs.reader import Run
 FOLDER = "tensorboard"
 
 
-class Board:
+class TensorBoardLog:
     """It starts over from `metrics.csv`, so that no round is there twice after a crash."""
 
     def __init__(self, run: Run) -> None:

@@ -22,12 +22,12 @@ from fedcaffe.methods.optimizers import OPTIMIZERS
 from fedcaffe.methods.rates import RATE_SCHEDULES
 from fedcaffe.methods.repairs import REPAIRS
 from fedcaffe.nets.graph import MODULE, blob_name
-from fedcaffe.runs.resolved import flat_settings
+from fedcaffe.runs.resolved import flat_settings, is_plain_layer
 from fedcaffe.simulation.setup import Simulation
 from layers.batches import DataSettings
 from layers.bilinear import UpsampleSettings
 from layers.datasets import NAMES
-from layers.datasets.tables import Table
+from layers.datasets.table_settings import TableSettings
 from layers.normalizing import Normalize
 from layers.partition import PARTITIONS
 from layers.plugins import Choice
@@ -38,7 +38,7 @@ from layers.triggers import TRIGGERS
 _SETTINGS: dict[str, type[Settings]] = {
     "Experiment file": ExperimentSettings,
     "PartitionDataLayer": DataSettings,
-    "Tables (`layers.data.table`)": Table,
+    "Tables (`layers.data.table`)": TableSettings,
     "PoisonDataLayer": PoisonSettings,
     "NormalizeLayer (`normalize`)": Normalize,
     "BilinearUpsampleLayer": UpsampleSettings,
@@ -125,20 +125,6 @@ def simulation_summary(simulation: Simulation) -> str:
             f"Scores come from the blob '{blob_name(simulation.workload.test.logits)}'",
             "\n".join(shown),
         ]
-    )
-
-
-def is_plain_layer(key: str, value: object) -> bool:
-    """Whether a flat setting is a layer's prototxt, which is too long for a list of settings."""
-    return key.startswith("layers.") and str(value).startswith('name: "')
-
-
-def class_counts(simulation: Simulation) -> np.ndarray:
-    """Images by participant and class."""
-    labels = simulation.source.labels
-    classes = int(labels.max()) + 1
-    return np.array(
-        [np.bincount(labels[share], minlength=classes) for share in simulation.source.shares]
     )
 
 

@@ -16,7 +16,7 @@ from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.state import Outcome, Submissions
 from layers.triggers import WHOLE
 
-Rows = Dict[str, List[List[Any]]]
+RowsByTable = Dict[str, List[List[Any]]]
 
 METRICS = "metrics.csv"
 REPAIR = "repair.csv"
@@ -51,9 +51,11 @@ def defence_row(sent: Submissions, decision: Decision) -> list[Any]:
     return [sent.round, *shares, round(decision.seconds, 5)]
 
 
-def rows(simulation: Simulation, outcome: Outcome, scores: Scores | None, seconds: float) -> Rows:
+def rows(
+    simulation: Simulation, outcome: Outcome, scores: Scores | None, seconds: float
+) -> RowsByTable:
     number = outcome.state.round
-    tables: Rows = {
+    tables: RowsByTable = {
         METRICS: [[number, *measures(simulation, scores).values(), round(seconds, 3)]],
         "participants.csv": _participants(simulation, outcome),
         "defence.csv": [defence_row(outcome.sent, outcome.decision)],

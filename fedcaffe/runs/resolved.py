@@ -26,7 +26,7 @@ from fedcaffe.config.rule_versions import rule_versions
 from fedcaffe.nets.graph import blob_name
 from fedcaffe.nets.prototxt import to_text
 from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
-from fedcaffe.nets.workload import Side
+from fedcaffe.nets.workload import PhaseNet
 from fedcaffe.runs.checkpoint import frozen_file
 from fedcaffe.runs.own_files import module_checksums, own_modules
 from fedcaffe.simulation.setup import Simulation
@@ -94,7 +94,7 @@ def resolved_files(simulation: Simulation) -> dict[str, bytes]:
     return {**files, **{name: text.encode() for name, text in texts.items()}}
 
 
-def _deploy(side: Side) -> Message:
+def _deploy(side: PhaseNet) -> Message:
     """The test net from images to probabilities, without our data and poison layers."""
     scoring = side.net_to_logits()
     deploy = pb.NetParameter(name=scoring.name)
@@ -147,6 +147,11 @@ def _written_settings(project: ProjectFiles, sparse: bool = False) -> dict[str, 
         name = " then ".join(entry["name"] for entry in entries)
         written["defence"] = {"name": name, **{str(n): entry for n, entry in enumerate(entries)}}
     return {**flattened(written), **rule_versions(project.experiment)}
+
+
+def is_plain_layer(key: str, value: object) -> bool:
+    """Whether a flat setting is a layer's prototxt, which is too long for a list of settings."""
+    return key.startswith("layers.") and str(value).startswith('name: "')
 
 
 def digest(project: ProjectFiles) -> str:

@@ -14,7 +14,7 @@ from fedcaffe.runs.files import csv_bytes, read_table, write_atomically
 from layers.settings import Settings, validate
 
 Share = Annotated[float, Field(ge=0, le=1)]
-Kind = Literal["none", "backdoor", "untargeted"]
+AttackKind = Literal["none", "backdoor", "untargeted"]
 
 
 class Result(Settings):

@@ -27,7 +27,7 @@ from fedcaffe.methods.attacks.calls import bears_on_scores
 from fedcaffe.methods.clients.calls import is_personal
 from fedcaffe.nets.workload import Workload
 from fedcaffe.runs import checkpoint, records
-from fedcaffe.runs.board import Board
+from fedcaffe.runs.board import TensorBoardLog
 from fedcaffe.runs.checkpoint import Mark, Progress
 from fedcaffe.runs.files import (
     PARTIAL,
@@ -101,7 +101,7 @@ class RunWriter:
         """The latest repaired model, under its round, so that the run's end need not repeat it."""
         self._marks: dict[str, Mark] = {}
         self._columns: tuple[str, ...] = ()
-        self._board: Board | None = None
+        self._board: TensorBoardLog | None = None
         self._info: dict[str, Any]
         settings = flat_settings(simulation.project)
         scoring = [Role.TEST_IMAGES, Role.MEASURING, Role.BACKDOOR, Role.MODULES]
@@ -115,7 +115,7 @@ class RunWriter:
             self._create(settings)
             self._restore_tables(records.empty_tables(simulation))
         if simulation.experiment.tensorboard:
-            self._board = Board(Run(folder))
+            self._board = TensorBoardLog(Run(folder))
 
     def close(self) -> None:
         if self._board:
@@ -213,7 +213,11 @@ class RunWriter:
         return None
 
     def record(
-        self, outcome: Outcome, weights: np.ndarray, rows: records.Rows, own: Mapping[str, Any]
+        self,
+        outcome: Outcome,
+        weights: np.ndarray,
+        rows: records.RowsByTable,
+        own: Mapping[str, Any],
     ) -> None:
         """Write a round's results, and the user's `own`. They count once `checkpoint` follows."""
         state, experiment = outcome.state, self.simulation.experiment

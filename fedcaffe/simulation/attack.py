@@ -48,7 +48,7 @@ class Attackers:
         self.rows = np.isin(ids, list(self._strikers))
         self.sending = self._settings.sending
         self.stages: list[Strike] = []
-        """Empty in an untargeted attack, whose strikers train honestly."""
+        """The strikers' stages of training. An untargeted attack has none."""
         self._trigger: Trigger | None = None
         self._network = EngineNetwork(simulation, engine, round)
         self._caller = self._caller_for(state, "attack")
@@ -127,15 +127,15 @@ class Attackers:
         experiment, workload = self._simulation.experiment, self._simulation.workload
         *stages, rule = state.defences_in_force(experiment).values()
         context = AttackContext(
-            self._round,
-            workload.layout,
-            state.weights,
-            state.last_step,
-            experiment.cohort_size,
-            experiment.server_rate,
-            rule,
-            experiment.clip,
-            keyed_random(experiment.seed, stream, self._round),
+            round=self._round,
+            layout=workload.layout,
+            weights=state.weights,
+            last_step=state.last_step,
+            cohort=experiment.cohort_size,
+            server_rate=experiment.server_rate,
+            defence=rule,
+            clip=experiment.clip,
+            random=keyed_random(experiment.seed, stream, self._round),
             network=self._network,
             strikers=tuple(self._strikers),
             own_data=partial(self._data_of, tuple(self._strikers)),

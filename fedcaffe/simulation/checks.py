@@ -20,7 +20,7 @@ from fedcaffe.nets.spec import Spec, require
 from fedcaffe.nets.subsets import Frozen
 from fedcaffe.nets.table import MAX_BLOB_VALUES, refuse_other_sections
 from fedcaffe.nets.weights import Layout
-from fedcaffe.nets.workload import Side, Workload
+from fedcaffe.nets.workload import PhaseNet, Workload
 from fedcaffe.simulation.placeholder import Placeholder
 from layers import CAFFE_LAYERS
 from layers.batches import DataSettings, Source
@@ -75,7 +75,7 @@ def _settings(net: NetFile, index: int, kind: type[S]) -> S:
 
 def _build_side(
     project: ProjectFiles, phase: int, probe: Probe, module: Placeholder
-) -> tuple[Side, PoisonSettings | None]:
+) -> tuple[PhaseNet, PoisonSettings | None]:
     net = project.net_in(phase)
     _clear_hints(net.message)
     _check_python_layers(net, project.code)
@@ -141,7 +141,7 @@ def _build_side(
     feed.write_param_str(net.message.layer[data_index], written)
     rowwise = _is_rowwise(graph, other, (data.batch_size, other_rows))
     layers = graph.nodes[data_index], poison_layer
-    return Side(to_text(net.message), graph, data, *layers, logits, labels, rowwise), poison
+    return PhaseNet(to_text(net.message), graph, data, *layers, logits, labels, rowwise), poison
 
 
 def _normalize_spec(layer: Message, bottoms: Sequence[Shape]) -> Spec:

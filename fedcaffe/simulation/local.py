@@ -18,7 +18,7 @@ class LocalTraining:
         self.traces: list[tuple[Task, np.ndarray]] = []
 
     def of_cohort(self, honest: Sequence[Task], attackers: Attackers, on_device: bool) -> Trained:
-        """`honest` has what each participant would do if it did not strike."""
+        """Train the cohort. `honest` has what each would do if it did not strike."""
         if not attackers.stages:
             return self.train(honest, on_device)
         rows = np.flatnonzero(attackers.rows).tolist()

@@ -77,7 +77,7 @@ class EngineNetwork(Network):
             task = replace(task, schedule=RateDrops(base_rate, ()), rate_factor=rate / base_rate)
         weights = self._weights(weights)
         task = replace(task, hook=Hook(tuple(training)) if training else None)
-        task = replace(task, holding=task.holding._replace(augmented=augment))
+        task = replace(task, training_set=task.training_set._replace(augmented=augment))
         task = task.started(weights, self._simulation.workload.layout.parameters)
         update: np.ndarray = self._engine.train(weights, [task]).updates[0]
         return update

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Sequence
 
 from fedcaffe.config.experiment import ExperimentSettings
-from fedcaffe.engines.kind import Kind
+from fedcaffe.engines.kind import EngineKind
 from fedcaffe.nets.architecture import Architecture, ModuleRequest
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.graph import MODULE, Graph
@@ -18,7 +18,7 @@ from layers.settings import InputError
 class Placeholder:
     """The module is made once, when the shape of its images is first known."""
 
-    def __init__(self, experiment: ExperimentSettings, kind: Kind) -> None:
+    def __init__(self, experiment: ExperimentSettings, kind: EngineKind) -> None:
         self._model, self._seed, self._kind = experiment.model, experiment.seed, kind
         self._output = experiment.model_output
         self.architecture: Architecture | None = None

@@ -12,7 +12,7 @@ from fedcaffe.config.experiment import MAX_ROUNDS, ExperimentSettings
 from fedcaffe.engines.tasks import RateDrops, Task
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.workload import Workload
-from layers.batches import ROOT_SET, Examples, Holding
+from layers.batches import ROOT_SET, Examples, TrainingSet
 from layers.draws import keyed_random
 from layers.settings import InputError, suggest
 from layers.triggers import WHOLE
@@ -261,7 +261,7 @@ class Roster:
         drop_steps = tuple(self._steps(images, epoch) for epoch in drops)
         schedule = RateDrops(rate, drop_steps, attack.momentum_drops)
         task = self._task(round, attacker.id, images, epochs)
-        task = replace(task, part=attacker.part, schedule=schedule, holding=Holding(extra))
+        task = replace(task, part=attacker.part, schedule=schedule, training_set=TrainingSet(extra))
         return task if attack.rate is None else replace(task, rate_factor=1)
 
     def task_on(self, round: int, examples: Examples, epochs: int | None = None) -> Task:
@@ -271,4 +271,4 @@ class Roster:
             images = int(self.sizes[self.sizes > 0].mean())
             epochs = self.experiment.local_epochs * self.experiment.local_rounds
         task = self._task(round, ROOT_SET, images, epochs)
-        return replace(task, holding=Holding(examples, own=False))
+        return replace(task, training_set=TrainingSet(examples, own=False))

@@ -73,6 +73,12 @@ class Simulation:
         columns = np.arange(self.workload.layout.size)
         return np.setdiff1d(columns, self.shared.taken_from(columns))
 
+    def class_counts(self) -> np.ndarray:
+        """The training images, counted by participant and class."""
+        labels, classes = self.source.labels, int(self.source.labels.max()) + 1
+        shares = self.source.shares
+        return np.array([np.bincount(labels[share], minlength=classes) for share in shares])
+
     def root_set(self) -> Examples:
         return self.source.examples_of(self.source.root_set)
 

@@ -13,7 +13,7 @@ from layers.datasets.download import fetch, repair
 from layers.datasets.functions import remembering
 from layers.datasets.known import KNOWN, Known, refuse_another_set
 from layers.datasets.other_files import WHAT_IS_READ, kind_of
-from layers.datasets.tables import Table
+from layers.datasets.table_settings import TableSettings
 from layers.settings import InputError
 
 __all__ = ["NAMES", "Dataset", "is_function", "load", "remembering"]
@@ -30,7 +30,7 @@ def load(
     name: str,
     root: str | None = None,
     resize: tuple[int, int] | None = None,
-    table: Table | None = None,
+    table: TableSettings | None = None,
     caffe: caffe_sources.Splits | None = None,
     top_folders_are_classes: bool = False,
 ) -> Dataset:

@@ -54,7 +54,7 @@ class Names(NamedTuple):
                     )
 
 
-class Arrays(NamedTuple):
+class SplitArrays(NamedTuple):
     """Inputs as uint8 pixels or as float32, and labels as integers (N,)."""
 
     train_images: np.ndarray
@@ -65,7 +65,7 @@ class Arrays(NamedTuple):
     """Whose each training input is, as an index into their names."""
     names: Names = Names()
 
-    def owned_by(self, owners: Iterable[object]) -> Arrays:
+    def owned_by(self, owners: Iterable[object]) -> SplitArrays:
         indices, names = numbered(owners)
         return self._replace(owners=indices, names=self.names._replace(owners=names))
 
@@ -75,14 +75,14 @@ class Found(NamedTuple):
 
     place: Path
     files: Sequence[Path]
-    decode: Callable[[Size], Arrays]
+    decode: Callable[[Size], SplitArrays]
     reading: str = ""
     """Whatever else decides the result, so that the cache tells two readings apart."""
 
 
 @dataclass(frozen=True)
 class Dataset:
-    arrays: Arrays
+    arrays: SplitArrays
     checksum: str
     folder: Path
 
@@ -153,7 +153,7 @@ def fingerprints(inputs: np.ndarray) -> set[int]:
     return {hash(row.tobytes()) for row in inputs}
 
 
-def checked(arrays: Arrays, place: object) -> Arrays:
+def checked(arrays: SplitArrays, place: object) -> SplitArrays:
     for split, images, labels in (("training", *arrays[:2]), ("test", *arrays[2:4])):
         if len(images) != len(labels):
             raise InputError(

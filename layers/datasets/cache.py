@@ -15,14 +15,14 @@ import numpy as np
 from filelock import FileLock
 
 from layers.cache_folder import cache_folder
-from layers.datasets.arrays import Arrays, Dataset, Found, Names, Size, checked
+from layers.datasets.arrays import Dataset, Found, Names, Size, SplitArrays, checked
 from layers.settings import InputError
 
 _CHECKSUM = "decoded.sha256"
 _NAMES = "names.json"
 _READERS_VERSION = 2
 """Raise it when a reader gives something else for the same file."""
-_ARRAYS = Arrays._fields[:5]
+_ARRAYS = SplitArrays._fields[:5]
 
 
 class _Damaged(InputError):
@@ -59,7 +59,7 @@ def _mapped(folder: Path, file_states: object) -> Dataset:
     checksum = (folder / _CHECKSUM).read_text()
     if len(checksum) != 2 * hashlib.sha256().digest_size:
         raise ValueError("its checksum is cut off")
-    return Dataset(Arrays._make([*arrays, names]), checksum, folder)
+    return Dataset(SplitArrays._make([*arrays, names]), checksum, folder)
 
 
 def _is_whole(folder: Path) -> bool:
@@ -86,7 +86,7 @@ def decode_once(found: Found, resize: Size) -> Dataset:
     return dataset
 
 
-def keep(key: str, make: Callable[[], Arrays]) -> Dataset:
+def keep(key: str, make: Callable[[], SplitArrays]) -> Dataset:
     """The data set stored under `key`, made first if it is not there, or not whole."""
     folder = cache_folder() / "decoded" / key[:32]
     if not _is_whole(folder):
@@ -102,7 +102,7 @@ def keep(key: str, make: Callable[[], Arrays]) -> Dataset:
     return open_decoded(folder)
 
 
-def checksum_of(arrays: Arrays) -> str:
+def checksum_of(arrays: SplitArrays) -> str:
     checksum = hashlib.sha256()
     for values in (getattr(arrays, name) for name in _ARRAYS):
         checksum.update(repr(values.shape).encode() if values.size else b"")
@@ -113,7 +113,7 @@ def checksum_of(arrays: Arrays) -> str:
     return checksum.hexdigest()
 
 
-def _store(arrays: Arrays, folder: Path) -> None:
+def _store(arrays: SplitArrays, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         partial = Path(scratch, "partial")
         partial.mkdir()

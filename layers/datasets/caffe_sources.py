@@ -10,7 +10,7 @@ from google.protobuf import descriptor_pb2
 from google.protobuf.message import DecodeError
 from pydantic import PositiveInt
 
-from layers.datasets.arrays import Arrays, Found, Size, as_labels, claimed_bytes
+from layers.datasets.arrays import Found, Size, SplitArrays, as_labels, claimed_bytes
 from layers.datasets.opencv_images import decoded
 from layers.messages import message_classes
 from layers.settings import InputError, Settings, suggest
@@ -40,8 +40,8 @@ class Splits(Settings):
 
 
 def find(splits: Splits) -> Found:
-    def decode(resize: Size) -> Arrays:
-        return Arrays(*_read(splits.train), *_read(splits.test))
+    def decode(resize: Size) -> SplitArrays:
+        return SplitArrays(*_read(splits.train), *_read(splits.test))
 
     files = [file for split in (splits.train, splits.test) for file in _files(split)]
     return Found(Path(splits.train.source), files, decode, splits.model_dump_json())

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from layers.datasets.arrays import Arrays, Found, Size, claimed_bytes
+from layers.datasets.arrays import Found, Size, SplitArrays, claimed_bytes
 from layers.settings import InputError
 
 _SHAPE = (3, 32, 32)
@@ -28,7 +28,7 @@ def find(classes: int, folder: Path) -> Found | None:
     else:
         return None
 
-    def decode(resize: Size) -> Arrays:
+    def decode(resize: Size) -> SplitArrays:
         *train, test = batches = [_read_batch(file, classes) for file in files]
         sizes = [len(labels) for _, labels in batches]
         if classes == 10 and min(sizes) < max(sizes):
@@ -37,7 +37,7 @@ def find(classes: int, folder: Path) -> Found | None:
         if classes == 100 and sizes[0] < sizes[1]:
             raise InputError(f"{folder}: fewer training than test images; are the files swapped?")
         images, labels = map(np.concatenate, zip(*train))
-        return Arrays(images, labels, *test)
+        return SplitArrays(images, labels, *test)
 
     return Found(folder, files, decode)
 

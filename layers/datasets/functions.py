@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from layers.datasets.arrays import (
-    Arrays,
     Dataset,
     Size,
+    SplitArrays,
     as_inputs,
     as_labels,
     checked,
@@ -53,7 +53,7 @@ def load(name: str, root: str | None, resize: Size) -> Dataset:
     return known[name, root, resize]
 
 
-def _arrays(name: str, arguments: Mapping[str, str], resize: Size) -> Arrays:
+def _arrays(name: str, arguments: Mapping[str, str], resize: Size) -> SplitArrays:
     place = f"dataset {name}"
     *train, owners = _split(name, "train", arguments, resize)
     *test, _ = _split(name, "test", arguments, resize)
@@ -68,7 +68,7 @@ def _arrays(name: str, arguments: Mapping[str, str], resize: Size) -> Arrays:
             )
         if shared > _SUSPECT_SHARE * len(tested) and len(tested) == len(test[0]):
             log.warning("%s: %d of its test inputs are training inputs too", place, shared)
-    arrays = Arrays._make([*train, *test, *Arrays._field_defaults.values()])
+    arrays = SplitArrays._make([*train, *test, *SplitArrays._field_defaults.values()])
     if resize and arrays.train_images.shape[2:] != tuple(resize):
         raise InputError(f"{place}: resize is for PIL images only")
     return checked(arrays.owned_by(owners[0].reshape(-1).tolist()) if owners else arrays, place)

@@ -10,7 +10,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from layers.datasets.arrays import Arrays, Found, Size, claimed_bytes
+from layers.datasets.arrays import Found, Size, SplitArrays, claimed_bytes
 from layers.settings import InputError
 
 FILES = (
@@ -32,9 +32,9 @@ def find(folder: Path, names: Sequence[str] = FILES) -> Found | None:
             return None
         files.append(present[0])
 
-    def decode(resize: Size) -> Arrays:
+    def decode(resize: Size) -> SplitArrays:
         train, train_labels, test, test_labels = map(read_idx, files, (3, 1, 3, 1))
-        return Arrays(train[:, None], train_labels, test[:, None], test_labels)
+        return SplitArrays(train[:, None], train_labels, test[:, None], test_labels)
 
     return Found(folder, files, decode)
 
@@ -46,13 +46,13 @@ def find_emnist(split: str, folder: Path) -> Found | None:
         return None
     decode_as_stored, first = found.decode, int(split == "letters")
 
-    def decode(resize: Size) -> Arrays:
+    def decode(resize: Size) -> SplitArrays:
         stored = decode_as_stored(resize)
         train, test = (
             (images.swapaxes(2, 3), labels.astype(np.int64) - first)
             for images, labels in (stored[:2], stored[2:4])
         )
-        return Arrays(*train, *test)
+        return SplitArrays(*train, *test)
 
     return found._replace(decode=decode)
 

@@ -7,7 +7,7 @@ from typing import Callable, List, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
-from layers.datasets.arrays import Arrays, Found, Size, claimed_bytes
+from layers.datasets.arrays import Found, Size, SplitArrays, claimed_bytes
 from layers.settings import InputError
 from layers.yaml_text import read_text
 
@@ -56,7 +56,7 @@ def as_found(
         if name not in labels:
             raise InputError(f"{file}: its class '{name}' has no training images")
 
-    def decode(resize: Size) -> Arrays:
+    def decode(resize: Size) -> SplitArrays:
         claimed_bytes(folder, (len(files), 3, *(resize or ())))
         shape = read(files[0], resize).shape
         claimed_bytes(folder, (len(files), *shape))
@@ -71,6 +71,6 @@ def as_found(
             images[row] = image
         numbers = np.array([labels[name] for _, name in listed])
         count = len(lists.train)
-        return Arrays(images[:count], numbers[:count], images[count:], numbers[count:])
+        return SplitArrays(images[:count], numbers[:count], images[count:], numbers[count:])
 
     return Found(folder, [*files, *lists.other_files], decode, f"{read.__name__} {labels}")

@@ -8,7 +8,7 @@ from typing import Iterator, Sequence
 
 import numpy as np
 
-from layers.datasets.arrays import Arrays, Found, Size
+from layers.datasets.arrays import Found, Size, SplitArrays
 from layers.datasets.folders import visible
 from layers.settings import InputError
 
@@ -23,9 +23,9 @@ def find(folder: Path) -> Found | None:
     if not (train and test):
         return None
 
-    def decode(resize: Size) -> Arrays:
+    def decode(resize: Size) -> SplitArrays:
         (images, labels, writers), tested = _split(train), _split(test)
-        return Arrays(images, labels, tested[0], tested[1]).owned_by(writers)
+        return SplitArrays(images, labels, tested[0], tested[1]).owned_by(writers)
 
     return Found(folder, [*train, *test], decode)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Sequence
 
-from layers.datasets.arrays import Arrays, Found, Size
+from layers.datasets.arrays import Found, Size, SplitArrays
 
 _BY_STATE = "loan_[A-Z][A-Z].csv"
 
@@ -17,7 +17,7 @@ def find(place: Path) -> Found | None:
     if not files[0].is_file():
         return None
 
-    def decode(resize: Size) -> Arrays:
+    def decode(resize: Size) -> SplitArrays:
         from layers.datasets import loan_columns  # Pandas is slow to import.
 
         return loan_columns.of_states(by_state) if by_state else loan_columns.of_whole(whole)

@@ -9,10 +9,10 @@ from typing import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from layers.datasets.arrays import Arrays, Names
+from layers.datasets.arrays import Names, SplitArrays
 from layers.datasets.table_columns import feature_of
 from layers.datasets.table_files import read_frame
-from layers.datasets.tables import Table
+from layers.datasets.table_settings import TableSettings
 from layers.settings import InputError
 
 _LABEL, _STATE = "loan_status", "addr_state"
@@ -27,17 +27,17 @@ _DIVISORS = ((1000, 10_000), (100, 100), (10, 10))
 """For a column whose mean is above the first number."""
 
 
-def of_states(files: Sequence[Path]) -> Arrays:
+def of_states(files: Sequence[Path]) -> SplitArrays:
     states = {}
     for file in files:
-        frame = pd.concat([read_frame(file, Table(label=_LABEL))], keys=[file])
+        frame = pd.concat([read_frame(file, TableSettings(label=_LABEL))], keys=[file])
         states[file.stem[-2:]] = pd.DataFrame({name: feature_of(frame[name]) for name in frame})
     return _split(states, files[0].parent)
 
 
-def of_whole(file: Path) -> Arrays:
+def of_whole(file: Path) -> SplitArrays:
     # Lending Club's own exports end with lines of totals.
-    frame = read_frame(file, Table(label=_LABEL), has_notes=True)
+    frame = read_frame(file, TableSettings(label=_LABEL), has_notes=True)
     if _STATE not in frame:
         raise InputError(f"{file}: has no column '{_STATE}'")
     frame = frame.dropna(subset=[_STATE, _LABEL])
@@ -55,7 +55,7 @@ def _prepared(column: pd.Series) -> np.ndarray:
     return np.asarray(values / divisor, np.float32)
 
 
-def _split(states: Mapping[str, pd.DataFrame], place: Path) -> Arrays:
+def _split(states: Mapping[str, pd.DataFrame], place: Path) -> SplitArrays:
     columns = [name for name in next(iter(states.values())) if name != _LABEL]
     train, test, owners = [], [], []
     for state, rows in states.items():
@@ -68,4 +68,4 @@ def _split(states: Mapping[str, pd.DataFrame], place: Path) -> Arrays:
         owners += [state] * (len(rows) - tested)
     frames = map(pd.concat, (train, test))
     first, second = ((each[columns].to_numpy(), each[_LABEL].to_numpy()) for each in frames)
-    return Arrays(*first, *second, names=Names(columns)).owned_by(owners)
+    return SplitArrays(*first, *second, names=Names(columns)).owned_by(owners)

@@ -9,7 +9,7 @@ from tokenize import TokenError
 
 import numpy as np
 
-from layers.datasets.arrays import Arrays, Found, as_inputs, as_labels, claimed_bytes
+from layers.datasets.arrays import Found, SplitArrays, as_inputs, as_labels, claimed_bytes
 from layers.datasets.other_files import WHAT_IS_READ, kind_of
 from layers.settings import InputError
 
@@ -23,7 +23,7 @@ def find_file(path: Path) -> Found:
     return Found(path, [path], lambda resize: _decode(path))
 
 
-def _decode(path: Path) -> Arrays:
+def _decode(path: Path) -> SplitArrays:
     try:
         with zipfile.ZipFile(path) as archive:
             present = [name[: -len(".npy")] for name in archive.namelist()]
@@ -38,7 +38,7 @@ def _decode(path: Path) -> Arrays:
             raise
         raise InputError(f"{path}: truncated, or not a .npz file of arrays ({error})") from error
     train = as_inputs(path, x_train), as_labels(path, y_train)
-    arrays = Arrays(*train, as_inputs(path, x_test), as_labels(path, y_test))
+    arrays = SplitArrays(*train, as_inputs(path, x_test), as_labels(path, y_test))
     return arrays if owners is None else arrays.owned_by(owners.reshape(-1).tolist())
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from layers.datasets.arrays import Arrays, Found
+from layers.datasets.arrays import Found, SplitArrays
 from layers.settings import InputError
 
 FILES = ("train_32x32.mat", "test_32x32.mat")
@@ -17,7 +17,7 @@ def find(folder: Path) -> Found | None:
     files = [folder / name for name in FILES]
     if not all(file.is_file() for file in files):
         return None
-    return Found(folder, files, lambda resize: Arrays(*_read(files[0]), *_read(files[1])))
+    return Found(folder, files, lambda resize: SplitArrays(*_read(files[0]), *_read(files[1])))
 
 
 def _read(path: Path) -> tuple[np.ndarray, np.ndarray]:

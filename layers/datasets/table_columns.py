@@ -9,9 +9,9 @@ from typing import Collection, Sequence
 import numpy as np
 import pandas as pd
 
-from layers.datasets.arrays import Arrays, Names, claimed_bytes, numbered, without_spelling
+from layers.datasets.arrays import Names, SplitArrays, claimed_bytes, numbered, without_spelling
 from layers.datasets.table_files import read_frame
-from layers.datasets.tables import Table
+from layers.datasets.table_settings import TableSettings
 from layers.draws import keyed_random
 from layers.settings import InputError, suggest
 
@@ -19,7 +19,7 @@ _TEST_SHARE = 0.2
 _MANY_VALUES, _LARGE_BYTES = 1000, 2**30
 
 
-def read_tables(files: Sequence[Path], table: Table) -> Arrays:
+def read_tables(files: Sequence[Path], table: TableSettings) -> SplitArrays:
     frames = [_with_its_columns(file, table) for file in files]
     frames[-1] = frames[-1].rename(columns=_spelled_as(frames[0], frames[-1]))
     if odd := set(frames[0]) ^ set(frames[-1]):
@@ -36,7 +36,7 @@ def read_tables(files: Sequence[Path], table: Table) -> Arrays:
         count = math.ceil(round((table.test_share or _TEST_SHARE) * len(frame), 6))
         is_test[keyed_random(0, "table").permutation(len(frame))[:count]] = True
     train, test = ((inputs[rows], labels[rows]) for rows in (~is_test, is_test))
-    arrays = Arrays(*train, *test, names=Names(columns, (), classes))
+    arrays = SplitArrays(*train, *test, names=Names(columns, (), classes))
     return arrays.owned_by(_texts(frame[table.owner][~is_test])) if table.owner else arrays
 
 
@@ -49,7 +49,7 @@ def _spelled_as(train: Collection[str], test: Collection[str]) -> dict[str, str]
     return {name: found[0] for name, found in matches.items() if len(found) == 1}
 
 
-def _with_its_columns(file: Path, table: Table) -> pd.DataFrame:
+def _with_its_columns(file: Path, table: TableSettings) -> pd.DataFrame:
     texts = [*filter(None, [table.owner]), *table.categorical]
     frame = read_frame(file, table)
     for name in [table.label, *texts, *table.drop]:
@@ -83,7 +83,7 @@ def _numbers(column: pd.Series) -> pd.Series:
     return pd.to_numeric(values, errors="coerce").astype(np.float64)
 
 
-def _labels(column: pd.Series, table: Table) -> tuple[np.ndarray, list[str]]:
+def _labels(column: pd.Series, table: TableSettings) -> tuple[np.ndarray, list[str]]:
     _refuse(column, column.isna(), "each row needs a label")
     numbers = _numbers(column)
     if table.label in table.categorical or numbers.isna().all():
@@ -93,7 +93,9 @@ def _labels(column: pd.Series, table: Table) -> tuple[np.ndarray, list[str]]:
     return numbers.to_numpy(), []
 
 
-def _features(frame: pd.DataFrame, table: Table, file: Path) -> tuple[np.ndarray, list[str]]:
+def _features(
+    frame: pd.DataFrame, table: TableSettings, file: Path
+) -> tuple[np.ndarray, list[str]]:
     blocks, names = [], []
     for name in (name for name in frame if name not in (table.label, table.owner)):
         if name in table.categorical:

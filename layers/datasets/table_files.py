@@ -13,7 +13,7 @@ from typing import Any, Iterable, Iterator, NamedTuple, Sequence, TextIO
 import pandas as pd
 
 from layers.datasets.table_numbers import with_numbers
-from layers.datasets.tables import Table
+from layers.datasets.table_settings import TableSettings
 from layers.settings import InputError, suggest
 
 _SEPARATORS = ",;\t|"
@@ -29,7 +29,7 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-def read_frame(path: Path, table: Table, has_notes: bool = False) -> pd.DataFrame:
+def read_frame(path: Path, table: TableSettings, has_notes: bool = False) -> pd.DataFrame:
     """The file's rows, with the settings' spelling for the columns that they name.
 
     With `has_notes`, a line of one cell is a remark, and not a row that was cut short.
@@ -52,7 +52,7 @@ def read_frame(path: Path, table: Table, has_notes: bool = False) -> pd.DataFram
     return frame.drop(columns=unused).reset_index(drop=True)
 
 
-def _read_parquet(path: Path, table: Table) -> pd.DataFrame:
+def _read_parquet(path: Path, table: TableSettings) -> pd.DataFrame:
     if table.columns or table.decimal:
         raise InputError(f"{path}: table.columns and table.decimal are for CSV files")
     frame = pd.read_parquet(path)
@@ -63,7 +63,7 @@ def _read_parquet(path: Path, table: Table) -> pd.DataFrame:
     return frame
 
 
-def _read_csv(path: Path, table: Table, has_notes: bool) -> pd.DataFrame:
+def _read_csv(path: Path, table: TableSettings, has_notes: bool) -> pd.DataFrame:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rt", encoding="utf-8-sig") as stream:
         header = _header(path, list(itertools.islice(stream, _FIRST_LINES)), table)
@@ -102,7 +102,7 @@ def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
 
-def _header(path: Path, lines: list[str], table: Table) -> _Header:
+def _header(path: Path, lines: list[str], table: TableSettings) -> _Header:
     """From the first line that names the label or, with `table.columns`, that has as many cells."""
     seen: list[str] = []
     for number, line in enumerate(lines):
@@ -124,14 +124,14 @@ def _header(path: Path, lines: list[str], table: Table) -> _Header:
     )
 
 
-def _as_in_settings(names: Sequence[str], table: Table) -> list[str]:
+def _as_in_settings(names: Sequence[str], table: TableSettings) -> list[str]:
     """The names, with the settings' spelling for each that differs from it in case alone."""
     given = filter(None, [table.label, table.owner, *table.categorical, *table.drop])
     spellings = {name.casefold(): name for name in given if name not in names}
     return [spellings.get(name.casefold(), name) for name in names]
 
 
-def _distinct(names: Sequence[str], path: Path, table: Table) -> list[str]:
+def _distinct(names: Sequence[str], path: Path, table: TableSettings) -> list[str]:
     """A name may stand twice if it is dropped. Its later columns get names of their own."""
     distinct: list[str] = []
     for index, name in enumerate(names):

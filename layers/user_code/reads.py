@@ -26,7 +26,7 @@ def checksum(content: bytes) -> str:
 
 
 def file_checksum(path: str | Path) -> str | None:
-    """None if it is no file."""
+    """A file's checksum, or None if it is no file."""
     if not os.path.isfile(path):
         return None
     status = os.stat(path)

@@ -8,7 +8,7 @@ import pytest
 
 import fedcaffe
 from fedcaffe.config.project import read_project
-from fedcaffe.launch.ranking.table import Table
+from fedcaffe.launch.ranking.table import RankingTable
 from fedcaffe.launch.sweeps.grid import read_sweep
 from fedcaffe.runs.report.standings import Standings
 from fedcaffe.runs.resolved import digest
@@ -139,12 +139,12 @@ class Commands(Case):
         self.assertEqual(("=a<b>" in ranking, "=a<b>" in gaps), (False, True))
 
     def test_results_on_other_data_or_seeds_are_not_used(self):
-        table = Table(read_sweep("table.yaml"), None, "auto")
+        table = RankingTable(read_sweep("table.yaml"), None, "auto")
         known = {"protocol": table.definitions["mean", "none"].protocol, "data": table.checksum}
         self.assertEqual(len(table.matched([result(**known)])), 1)
         self.assertFalse(table.matched([result(**known, seed=2)]))
         np.savez("other.npz", **tiny_arrays(200))
-        self.assertFalse(Table(table.grid, "other.npz", "auto").matched([result(**known)]))
+        self.assertFalse(RankingTable(table.grid, "other.npz", "auto").matched([result(**known)]))
 
     def test_what_would_not_compare_is_refused(self):
         for words, cause in (

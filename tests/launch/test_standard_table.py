@@ -8,7 +8,7 @@ import pytest
 
 import fedcaffe
 from fedcaffe.launch.ranking.rank import STANDARD
-from fedcaffe.launch.ranking.table import Table
+from fedcaffe.launch.ranking.table import RankingTable
 from fedcaffe.launch.sweeps.grid import read_sweep
 from fedcaffe.runs.report.ranking import as_markdown
 from tests.launch import table_steps
@@ -22,11 +22,13 @@ class StoredRows(Case):
     @pytest.mark.once
     def test_every_row_is_of_todays_protocol_and_the_manual_shows_them(self):
         for name in ("standard", "cifar", "untargeted"):
-            table = Table(read_sweep(name), None, "auto")
+            table = RankingTable(read_sweep(name), None, "auto")
             rows = table.stored()
             (table.checksum,) = {row.data for row in rows}
             # A seed joins the file's own once every cell has it.
-            every_seed = Table(read_sweep(name, seeds=sorted({r.seed for r in rows})), None, "auto")
+            every_seed = RankingTable(
+                read_sweep(name, seeds=sorted({r.seed for r in rows})), None, "auto"
+            )
             every_seed.checksum = table.checksum
             self.assertEqual(len(every_seed.matched(rows)), len(rows))
             page = (ROOT / f"docs/{name}-table.md").read_text(encoding="utf-8")
@@ -37,7 +39,7 @@ class StoredRows(Case):
     @unittest.skipUnless(FASHION.is_dir(), "needs the package dataset-fashion-mnist")
     @pytest.mark.slow
     def test_the_first_rounds_repeat_on_the_real_data(self):
-        table = Table(read_sweep(STANDARD), FASHION, "torch")
+        table = RankingTable(read_sweep(STANDARD), FASHION, "torch")
         cell = table.cells[0]
         row = table.matched(table.stored())[cell.labels, cell.seed]
         given = {"settings": cell.settings, "data": FASHION, "rounds": 5, "workers": 1}

@@ -9,7 +9,7 @@ import pandas as pd
 
 import fedcaffe
 from layers import InputError, datasets
-from layers.datasets.tables import Table
+from layers.datasets.table_settings import TableSettings
 from tests.support import ENGINE, Case, each, final_weights, tiny_arrays
 
 ARRAYS = tiny_arrays()
@@ -23,7 +23,9 @@ class Tables(Case):
         return self.read(**settings)
 
     def read(self, **settings):
-        return datasets.load("auto", "data", table=Table(**{"label": "y", **settings})).arrays
+        return datasets.load(
+            "auto", "data", table=TableSettings(**{"label": "y", **settings})
+        ).arrays
 
     def assert_refuses(self, pattern, *arguments, **settings):
         self.assertRaisesRegex(InputError, pattern, self.load, *arguments, **settings)
@@ -86,7 +88,10 @@ class Tables(Case):
 
     def test_a_cached_array_that_is_damaged_at_the_same_length_is_rebuilt(self):
         self.load(ROWS)
-        file = datasets.load("auto", "data", table=Table(label="y")).folder / "train_images.npy"
+        file = (
+            datasets.load("auto", "data", table=TableSettings(label="y")).folder
+            / "train_images.npy"
+        )
         file.write_bytes(file.read_bytes()[:-4] + bytes(4))
         self.assertEqual(self.read().train_images.tolist(), [[1], [2]])
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from layers import InputError, datasets
-from layers.datasets.tables import Table
+from layers.datasets.table_settings import TableSettings
 from tests.support import Case
 
 TEXT = """\
@@ -29,7 +29,7 @@ class Tables(Case):
         folder.mkdir()
         for file in (name, name.replace("train", "test")):
             (folder / file).write_bytes(content.encode() if isinstance(content, str) else content)
-        return datasets.load("auto", str(folder), table=Table(**{**SETTINGS, **settings}))
+        return datasets.load("auto", str(folder), table=TableSettings(**{**SETTINGS, **settings}))
 
     def assert_refuses(self, pattern, *arguments, **settings):
         self.assertRaisesRegex(InputError, pattern, self.load, *arguments, **settings)
@@ -73,7 +73,9 @@ class Tables(Case):
     def test_one_file_is_split_the_same_every_time(self):
         self.write("d.csv", "x,y\n" + "".join(f"{row},{row % 3}\n" for row in range(100)))
         for share, count in ((None, 20), (0.07, 7)):
-            arrays = datasets.load("auto", "d.csv", table=Table(label="y", test_share=share)).arrays
+            arrays = datasets.load(
+                "auto", "d.csv", table=TableSettings(label="y", test_share=share)
+            ).arrays
             rows = np.concatenate([arrays.train_images, arrays.test_images])[:, 0]
             self.assertEqual((sorted(rows), len(arrays.test_labels)), (list(range(100)), count))
             np.testing.assert_array_equal(arrays.test_labels, arrays.test_images[:, 0] % 3)

@@ -151,6 +151,7 @@ def test_neurotoxins_mask_by_default_and_after_a_step_of_zero(options, step, cas
         layout=layout_of(size),
         weights=None,
         last_step=step * np.arange(size),
-        in_hand=lambda: (network, ()),
+        network=network,
+        own_data=tuple,
     )
     assert_array_equal(Neurotoxin(**options).prepare(context)["mask"], theirs.mask)

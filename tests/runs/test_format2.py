@@ -15,7 +15,7 @@ import numpy as np
 from fedcaffe import Run
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.torch_files import load_arrays
-from fedcaffe.launch.ranking.table import Table
+from fedcaffe.launch.ranking.table import RankingTable
 from fedcaffe.launch.sweeps.grid import read_sweep
 from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.runs.results import read_results
@@ -111,7 +111,7 @@ class Format2(Case):
     def test_a_table_opens_whole_and_only_rows_of_unchanged_rules_count(self):
         for name in ("table.yaml", "table.csv"):
             shutil.copy(FIXTURES / name, name)
-        table = Table(read_sweep("table.yaml"), None, "auto")
+        table = RankingTable(read_sweep("table.yaml"), None, "auto")
         rows = table.stored()
         self.assertEqual(len(rows), 6)
         # Krum's default was one assumed attacker, and now follows the run.

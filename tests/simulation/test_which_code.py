@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import fedcaffe
-from fedcaffe.launch.ranking.table import Table
+from fedcaffe.launch.ranking.table import RankingTable
 from fedcaffe.launch.sweeps.grid import read_sweep
 from fedcaffe.methods.defences import DEFENCES
 from layers.user_code import trust
@@ -123,7 +123,7 @@ class TheStoredCopy(CodeCase):
 
 class StoredRows(CodeCase):
     def table(self):
-        return Table(read_sweep("table.yaml"), None, "auto")
+        return RankingTable(read_sweep("table.yaml"), None, "auto")
 
     def rows_in_use(self):
         return len(self.table().matched(self.table().stored()))

@@ -80,7 +80,7 @@ def _names(layout: Layout) -> Iterator[tuple[str, str, list[str]]]:
 
 
 def _unwrapped(state: dict[str, np.ndarray], modules: set[str]) -> dict[str, np.ndarray]:
-    """Without the name of a module that only holds the net, such as Lightning's `model.`."""
+    """Drop the name of a module that only holds the net, such as Lightning's `model.`."""
     stored = {key.rpartition(".")[0] for key in state}
     prefixes = Counter(
         name[: -len(module)] for name in stored for module in modules if name.endswith(f".{module}")

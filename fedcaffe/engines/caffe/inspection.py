@@ -8,10 +8,10 @@ import numpy as np
 
 from fedcaffe.engines.tasks import Inspection
 from fedcaffe.nets.graph import blob_name
-from fedcaffe.nets.workload import Side
+from fedcaffe.nets.workload import PhaseNet
 
 
-def inspect(net: Any, side: Side, inspection: Inspection) -> list[np.ndarray]:
+def inspect(net: Any, side: PhaseNet, inspection: Inspection) -> list[np.ndarray]:
     """Layers that work in place overwrite a value, so each is read as the pass goes by it."""
     order = list(net.layer_dict)
     makers = {value: node.name for node in side.graph.nodes for value in node.outputs}

@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 
 from fedcaffe.engines import availability
 from fedcaffe.engines.caffe.backend import CaffeBackend
-from fedcaffe.engines.kind import Kind, Place
+from fedcaffe.engines.kind import EngineKind, Place
 from fedcaffe.engines.processes import Child, Local
 from fedcaffe.engines.tasks import Backend
 from fedcaffe.nets.architecture import Architecture, ModuleRequest
@@ -20,7 +20,7 @@ from fedcaffe.nets.workload import Workload
 from layers.settings import InputError
 
 
-class RealCaffe(Kind):
+class RealCaffe(EngineKind):
     name, aborts, prefers_gpus = "caffe", True, False
 
     def lack(self) -> str | None:

@@ -14,7 +14,7 @@ from fedcaffe.nets.logits import predictions
 from fedcaffe.nets.prototxt import parse, to_text
 from fedcaffe.nets.schema import Message, pb
 from fedcaffe.nets.subsets import Frozen
-from fedcaffe.nets.workload import Side, Workload
+from fedcaffe.nets.workload import PhaseNet, Workload
 from layers.user_code.layer_state import LayerState
 from layers.user_code.reads import listening
 
@@ -36,7 +36,7 @@ def read_weights(net: Any, frozen: Frozen) -> np.ndarray:
     return frozen.taken_from(frozen.whole.from_blobs(blobs, "the net"))
 
 
-def layer_states(net: Any, side: Side) -> list[LayerState]:
+def layer_states(net: Any, side: PhaseNet) -> list[LayerState]:
     names = [node.name for node in side.acting_layers() if node.name in net.layer_dict]
     return [LayerState(net.layer_dict[name]) for name in names]
 
@@ -48,7 +48,7 @@ def _freeze_statistics(net: Message) -> None:
             blob.lr_mult = 0
 
 
-def _add_extra_loss(net: Message, side: Side, taps: tuple[str, ...]) -> None:
+def _add_extra_loss(net: Message, side: PhaseNet, taps: tuple[str, ...]) -> None:
     bottoms = [blob_name(value) for value in (*map(side.value_of, taps), side.labels)]
     layer = net.layer.add(name=_EXTRA_LOSS, type="Python", bottom=bottoms, top=[_EXTRA_LOSS])
     layer.loss_weight.append(1)
@@ -56,7 +56,7 @@ def _add_extra_loss(net: Message, side: Side, taps: tuple[str, ...]) -> None:
     layer.python_param.layer = "ExtraLoss"
 
 
-def _mute_losses(net: Message, side: Side) -> None:
+def _mute_losses(net: Message, side: PhaseNet) -> None:
     weighted = {node.name for node in side.graph.nodes if any(node.loss_weights)}
     for layer in (layer for layer in net.layer if layer.name in weighted):
         layer.loss_weight[:] = [0] * len(layer.top)
@@ -206,7 +206,9 @@ class Solver:
         side, settings, layers = self._workload.train, self._workload.poison, self.net.layer_dict
         for state in self._layer_states:
             state.restore()
-        layers[side.data_layer.name].set_participant(task.participant, task.round, task.holding)
+        layers[side.data_layer.name].set_participant(
+            task.participant, task.round, task.training_set
+        )
         poison = layers[side.poison_layer.name] if side.poison_layer else None
         if poison and settings:
             if task.trigger or not self._draws_its_own:

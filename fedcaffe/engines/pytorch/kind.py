@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any, Callable, ContextManager, Sequence
 
 from fedcaffe.engines import availability
-from fedcaffe.engines.kind import Kind, Place
+from fedcaffe.engines.kind import EngineKind, Place
 from fedcaffe.engines.processes import Child, Local
 from fedcaffe.engines.tasks import Backend
 from fedcaffe.nets.architecture import Architecture, ModuleRequest
@@ -19,7 +19,7 @@ from fedcaffe.nets.workload import Workload
 _PACKAGES = {"torch": "PyTorch", "llvmlite": "the compiler of the torch engine's kernels"}
 
 
-class PyTorch(Kind):
+class PyTorch(EngineKind):
     name, aborts, prefers_gpus = "torch", False, True
 
     def lack(self) -> str | None:

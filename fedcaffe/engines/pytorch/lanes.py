@@ -19,9 +19,9 @@ from torch import Tensor
 
 from fedcaffe.engines.pytorch import devices
 from fedcaffe.engines.pytorch.learner import Finished, Learner, multipliers
-from fedcaffe.engines.pytorch.objective import Objective, Stamp
+from fedcaffe.engines.pytorch.objective import Objective, StampTerms
 from fedcaffe.engines.pytorch.packing import Aligned
-from fedcaffe.engines.pytorch.scripts import Script, script_for
+from fedcaffe.engines.pytorch.scripts import BatchPlan, plan_for
 from fedcaffe.engines.tasks import Task
 from fedcaffe.nets.workload import Workload
 
@@ -29,7 +29,7 @@ _PAGE = 256
 """Passes whose batches are sent to the device together."""
 
 
-class _Kind(NamedTuple):
+class _PassKind(NamedTuple):
     """All that tells one graph from another."""
 
     padded: bool
@@ -46,9 +46,9 @@ class _Graphs:
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._pool = None if self.stream is None else torch.cuda.graph_pool_handle()
-        self._captured: dict[_Kind, torch.cuda.CUDAGraph] = {}
+        self._captured: dict[_PassKind, torch.cuda.CUDAGraph] = {}
 
-    def play(self, kind: _Kind, work: Callable[[], None]) -> None:
+    def play(self, kind: _PassKind, work: Callable[[], None]) -> None:
         if kind in self._captured:
             self._captured[kind].replay()
             return
@@ -87,10 +87,10 @@ class _Lane:
         self._measured = torch.zeros((_PAGE, 2), device=device)
         self._positions = torch.arange(size, device=device)
         self._masks = objective.new_masks(size)
-        self._stamp: Stamp = ()
+        self._stamp: StampTerms = ()
 
     def train(
-        self, task: Task, script: Script, weights: Tensor, measured: Tensor
+        self, task: Task, plan: BatchPlan, weights: Tensor, measured: Tensor
     ) -> Iterator[None]:
         """Launch the task, yielding after each pass, whose loss and score go in `measured`."""
         self._learner.begin(task, weights)
@@ -100,8 +100,8 @@ class _Lane:
             generator.manual_seed(task.seed(self._workload.seed))
         # A hook is anyone's code, and Adam's step depends on its number.
         captures_step = task.hook is None and self._workload.rule.type != "Adam"
-        counts = self._paged(script, measured)
-        for step, passes in enumerate(script.passes):
+        counts = self._paged(plan, measured)
+        for step, passes in enumerate(plan.passes):
             self._learner.drop_momentum(step)
             for repeat in range(passes):
                 count = next(counts)
@@ -109,7 +109,9 @@ class _Lane:
                     self._objective.draw_masks([mask[:count] for mask in self._masks], generator)
                 step_passes = passes if captures_step and repeat == passes - 1 else 0
                 poisoned = task.part is not None
-                kind = _Kind(count < self._size, poisoned, not repeat, step_passes, task.gradients)
+                kind = _PassKind(
+                    count < self._size, poisoned, not repeat, step_passes, task.gradients
+                )
                 self.graphs.play(kind, partial(self._pass, kind))
                 yield
             if not captures_step:
@@ -125,18 +127,18 @@ class _Lane:
         for place, values in zip(self._stamp, stamp):
             place.copy_(values)
 
-    def _paged(self, script: Script, measured: Tensor) -> Iterator[int]:
+    def _paged(self, plan: BatchPlan, measured: Tensor) -> Iterator[int]:
         """Each pass's count of images, with its record ready at the cursor."""
-        records = np.column_stack([script.indices, script.moves, script.counts, script.counts])
-        records.view(np.float32)[:, -1] = np.repeat(script.rates, script.passes)
+        records = np.column_stack([plan.indices, plan.moves, plan.counts, plan.counts])
+        records.view(np.float32)[:, -1] = np.repeat(plan.rates, plan.passes)
         for start in range(0, len(records), _PAGE):
             page = records[start : start + _PAGE]
             self._page[: len(page)].copy_(devices.pinned(page, self._device), non_blocking=True)
             self._cursor.zero_()
-            yield from script.counts[start : start + _PAGE].tolist()
+            yield from plan.counts[start : start + _PAGE].tolist()
             measured[start : start + len(page)] = self._measured[: len(page)]
 
-    def _pass(self, kind: _Kind) -> None:
+    def _pass(self, kind: _PassKind) -> None:
         size, objective = self._size, self._objective
         record = torch.index_select(self._page, 0, self._cursor, out=self._record)[0]
         batch = objective.data.batch(record[:size], record[size : 2 * size])
@@ -183,21 +185,21 @@ class Lanes:
         gradients = torch.empty_like(updates) if tasks[0].gradients else None
         longest = max(sum(task.passes(self._workload.rule.iter_size)) for task in tasks)
         measured = weights.new_zeros((len(tasks), longest, 2))
-        scripts: dict[int, Script] = {}
+        plans: dict[int, BatchPlan] = {}
         waiting = iter(sorted(range(len(tasks)), key=lambda row: -tasks[row].steps))
 
         def work(lane: _Lane) -> Iterator[None]:
             for row in waiting:
                 source = self._objective.data.source
-                scripts[row] = script_for(tasks[row], source, self._workload.rule, self._size)
-                yield from lane.train(tasks[row], scripts[row], packed, measured[row])
+                plans[row] = plan_for(tasks[row], source, self._workload.rule, self._size)
+                yield from lane.train(tasks[row], plans[row], packed, measured[row])
                 update, summed = lane.results()
                 updates[row] = update
                 if gradients is not None and summed is not None:
                     gradients[row] = summed
 
         _take_turns([(lane.graphs.stream, work(lane)) for lane in lanes])
-        return Finished(updates, gradients, _traces(measured, scripts))
+        return Finished(updates, gradients, _traces(measured, plans))
 
 
 def _take_turns(workers: list[tuple[Any, Iterator[None]]]) -> None:
@@ -222,12 +224,12 @@ def _take_turns(workers: list[tuple[Any, Iterator[None]]]) -> None:
                 main.wait_stream(stream)
 
 
-def _traces(measured: Tensor, scripts: dict[int, Script]) -> Tensor:
+def _traces(measured: Tensor, plans: dict[int, BatchPlan]) -> Tensor:
     """The last pass of each step."""
     by_pass = measured.cpu().numpy()
-    steps = max(len(script.passes) for script in scripts.values())
-    traces = np.zeros((len(scripts), steps, 3), np.float32)
-    for row, script in scripts.items():
-        last = np.cumsum(script.passes) - 1
-        traces[row, : len(last)] = np.column_stack([by_pass[row, last], script.counts[last]])
+    steps = max(len(plan.passes) for plan in plans.values())
+    traces = np.zeros((len(plans), steps, 3), np.float32)
+    for row, plan in plans.items():
+        last = np.cumsum(plan.passes) - 1
+        traces[row, : len(last)] = np.column_stack([by_pass[row, last], plan.counts[last]])
     return torch.from_numpy(traces)

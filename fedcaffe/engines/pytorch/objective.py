@@ -19,12 +19,12 @@ from layers.poison import Poisoner, stamped
 
 _READ_BY_ROW = ("BatchNorm", "Dropout", "SoftmaxWithLoss", "EuclideanLoss")
 
-Stamp = tuple[Tensor, ...]
+StampTerms = tuple[Tensor, ...]
 """What a triggered image is multiplied by and what is added; or nothing, for clean batches."""
 
 
 class Objective:
-    """`taps` are those of the `Training.loss` that its tasks have."""
+    """The training loss, for tasks whose `Training.loss` reads these `taps`."""
 
     def __init__(self, workload: Workload, target: Target, taps: Sequence[str] = ()) -> None:
         device = target.device
@@ -47,7 +47,7 @@ class Objective:
         """Whether the task adds nothing that needs the host, or memory of its own."""
         poisoner = self._poisoner_of(task)
         is_stamped = task.part is None or poisoner is None or poisoner.has_fixed_stamps
-        return is_stamped and not task.taps and task.holding.extra is None
+        return is_stamped and not task.taps and task.training_set.extra is None
 
     def stays_on_device(self) -> bool:
         """Whether a pass needs nothing of the host, and gives the same on a padded batch."""
@@ -63,7 +63,7 @@ class Objective:
             and set(fillers) <= {"constant"}
         )
 
-    def stamp(self, task: Task) -> Stamp:
+    def stamp(self, task: Task) -> StampTerms:
         layer, poisoner = self._side.poison_layer, self._poisoner_of(task)
         if task.part is None or layer is None or poisoner is None:
             return ()
@@ -87,7 +87,7 @@ class Objective:
         self,
         params: Mapping[str, Tensor],
         batch: tuple[Tensor, Tensor],
-        stamp: Stamp,
+        stamp: StampTerms,
         masks: Sequence[Tensor] = (),
         rows: Tensor | None = None,
         task: Task | None = None,
@@ -119,7 +119,7 @@ class Objective:
         return loss, (right if rows is None else right * rows).sum()
 
     def _poisoned(
-        self, images: Tensor, labels: Tensor, stamp: Stamp, task: Task | None
+        self, images: Tensor, labels: Tensor, stamp: StampTerms, task: Task | None
     ) -> tuple[Any, ...]:
         """The images, the labels, and which rows were changed, if any may have been."""
         poisoner = self._poisoner_of(task)

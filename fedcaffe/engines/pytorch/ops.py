@@ -18,8 +18,8 @@ from fedcaffe.nets.tensors import reshaped, slice_sizes
 
 Attrs = Mapping[str, Any]
 Tensors = Sequence[Tensor]
-Rows = Optional[Tensor]
-Op = Callable[[Attrs, Tensors, Tensors, Rows], Union[Tensor, Tensors]]
+RealRows = Optional[Tensor]
+Op = Callable[[Attrs, Tensors, Tensors, RealRows], Union[Tensor, Tensors]]
 
 _ONEDNN_BLOCK = 16
 _LOSS_CAP = -math.log(np.finfo(np.float32).tiny)
@@ -41,7 +41,7 @@ def _along(values: Tensor, axis: int, like: Tensor) -> Tensor:
     return values.reshape([1] * axis + list(values.shape) + [1] * (like.ndim - axis - values.ndim))
 
 
-def convolution(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensors:
+def convolution(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensors:
     bias = p[1] if len(p) > 1 else None
     if _corrupts_onednn(a, x[0], p[0]):
         # Taking every stride-th pixel first is the same sum, and needs no strided kernel.
@@ -59,13 +59,13 @@ def _corrupts_onednn(a: Attrs, image: Tensor, kernels: Tensor) -> bool:
     return image.device.type == "cpu" and is_strided_1x1 and kernels.shape[1] < _ONEDNN_BLOCK
 
 
-def deconvolution(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensors:
+def deconvolution(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensors:
     bias = p[1] if len(p) > 1 else None
     geometry = a["stride"], a["pad"], 0, a["group"], a["dilation"]
     return [F.conv_transpose2d(image, p[0], bias, *geometry) for image in x]
 
 
-def pooling(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
+def pooling(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensor:
     image, kernel, stride, pad, after = x[0], a["extent"], a["stride"], a["pad"], a["pad_after"]
     is_max = a["method"] == "MAX"
     if is_max and rows is None and not image.requires_grad:
@@ -98,7 +98,7 @@ def _max_of_slices(image: Tensor, kernel: Sequence[int], stride: Sequence[int]) 
     return image
 
 
-def local_response(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
+def local_response(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensor:
     size, squares = a["local_size"], x[0] * x[0]
     if a["region"] == "ACROSS_CHANNELS":
         padded = F.pad(squares, (0, 0, 0, 0, size // 2, size // 2))
@@ -108,12 +108,12 @@ def local_response(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
     return x[0] * scale.pow(-a["beta"])
 
 
-def inner_product(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
+def inner_product(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensor:
     weights = p[0].T if a["transpose"] else p[0]
     return F.linear(x[0].flatten(a["axis"]), weights, p[1] if len(p) > 1 else None)
 
 
-def batch_norm(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
+def batch_norm(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensor:
     """Blobs: the mean and variance, moved in place in training; then any fused Scale's."""
     values = x[0] if x[0].ndim > 1 else x[0][:, None]
     mean, variance, gain, bias = (*p, None, None)[:4]
@@ -134,7 +134,7 @@ def batch_norm(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
     return (normed if bias is None else normed + _along(bias, 1, values)).reshape(x[0].shape)
 
 
-def _moments(values: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+def _moments(values: Tensor, rows: RealRows) -> tuple[Tensor, Tensor, Tensor]:
     """Each channel's mean and biased variance over the real rows, and its number of values."""
     rows = values.new_ones(values.shape[0]) if rows is None else rows
     by_row = values.reshape(*values.shape[:2], -1).float()
@@ -144,18 +144,18 @@ def _moments(values: Tensor, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
     return mean, variance, count
 
 
-def scale(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
+def scale(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensor:
     factor, *bias = (_along(operand, a["axis"], x[0]) for operand in (*x[1:], *p))
     return x[0] * factor + bias[0] if bias else x[0] * factor
 
 
-def relu(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
+def relu(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensor:
     if a["negative_slope"]:
         return F.leaky_relu(x[0], a["negative_slope"])
     return F.relu(x[0], inplace=a.get("overwrite", False))
 
 
-def dropout(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
+def dropout(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensor:
     """A second bottom is a mask that was drawn beforehand."""
     return x[0] * x[1].to(x[0].dtype) if len(x) > 1 else F.dropout(x[0], a["ratio"])
 
@@ -168,7 +168,7 @@ def _affine(a: Attrs, x: Tensors) -> Tensor:
     return x[0] * a["scale"] + a["shift"]
 
 
-def eltwise(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
+def eltwise(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensor:
     if a["operation"] == "MAX":
         # In Caffe the second bottom wins a tie with the first, and later ones lose ties.
         result = torch.where(x[0] > x[1], x[0], x[1])
@@ -182,14 +182,14 @@ def eltwise(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
     return result
 
 
-def crop(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
+def crop(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensor:
     result = x[0]
     for axis, offset in enumerate(a["offsets"], a["axis"]):
         result = result.narrow(axis, offset, x[1].shape[axis])
     return result
 
 
-def dummy_data(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensors:
+def dummy_data(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensors:
     tops = []
     for shape, filler in zip(a["shapes"], a["fillers"]):
         if filler.type == "constant":
@@ -200,7 +200,7 @@ def dummy_data(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensors:
     return tops
 
 
-def _by_label(a: Attrs, x: Tensors, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+def _by_label(a: Attrs, x: Tensors, rows: RealRows) -> tuple[Tensor, Tensor, Tensor]:
     """Scores as (outer, classes, inner), labels as (outer, 1, inner), and which labels count."""
     axis = a["axis"]
     scores = x[0].reshape(math.prod(x[0].shape[:axis]), x[0].shape[axis], -1).float()
@@ -212,7 +212,7 @@ def _by_label(a: Attrs, x: Tensors, rows: Rows) -> tuple[Tensor, Tensor, Tensor]
     return scores, (labels * counted).reshape(shape), counted.reshape(shape)
 
 
-def softmax_loss(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensors:
+def softmax_loss(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensors:
     scores, labels, counted = _by_label(a, x, rows)
     losses = -scores.log_softmax(1).gather(1, labels)
     # Caffe caps each loss, and not its gradient.
@@ -225,13 +225,13 @@ def softmax_loss(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensors:
     return [loss, x[0].detach().softmax(a["axis"])] if a["tops"] == 2 else [loss]
 
 
-def euclidean_loss(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
+def euclidean_loss(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensor:
     count = x[0].shape[0]
     squares = (x[0].reshape(count, -1) - x[1].reshape(count, -1)).square().sum(1)
     return squares.mean() / 2 if rows is None else (squares * rows).sum() / rows.sum() / 2
 
 
-def accuracy(a: Attrs, x: Tensors, p: Tensors, rows: Rows) -> Tensor:
+def accuracy(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensor:
     scores, labels, counted = _by_label(a, [x[0].detach(), x[1]], rows)
     own = scores.gather(1, labels)
     later = torch.arange(scores.shape[1], device=scores.device)[:, None] > labels
@@ -278,6 +278,6 @@ OPS: dict[str, Op] = {
 }
 
 
-def apply(kind: str, attrs: Attrs, x: Tensors, p: Tensors, rows: Rows = None) -> Tensors:
+def apply(kind: str, attrs: Attrs, x: Tensors, p: Tensors, rows: RealRows = None) -> Tensors:
     result = OPS[kind](attrs, x, p, rows)
     return [result] if isinstance(result, Tensor) else result

@@ -15,7 +15,7 @@ from fedcaffe.engines.pytorch.devices import Target
 from fedcaffe.engines.pytorch.modules.running import Runner
 from fedcaffe.engines.pytorch.rewrite import optimized
 from fedcaffe.nets.graph import MODULE, Node, blob_name
-from fedcaffe.nets.workload import Side
+from fedcaffe.nets.workload import PhaseNet
 from layers.user_code.layer_state import LayerState
 
 
@@ -72,7 +72,7 @@ def flowing(node: Node, inputs: ops.Tensors) -> ops.Tensors:
 class Program:
     """One phase's graph, rewritten for speed, without the data layer that feeds it."""
 
-    def __init__(self, side: Side, kept: Sequence[str], target: Target, phase: int) -> None:
+    def __init__(self, side: PhaseNet, kept: Sequence[str], target: Target, phase: int) -> None:
         self.graph = optimized(side, kept, target, not phase)
         self.nodes = [node for node in self.graph.nodes if node.name != side.data_layer.name]
         self.poison_name = side.poison_layer.name if side.poison_layer else None
@@ -105,7 +105,11 @@ class Program:
             self.runner.begin(params)
 
     def apply(
-        self, node: Node, inputs: ops.Tensors, params: Mapping[str, Tensor], rows: ops.Rows = None
+        self,
+        node: Node,
+        inputs: ops.Tensors,
+        params: Mapping[str, Tensor],
+        rows: ops.RealRows = None,
     ) -> ops.Tensors:
         inputs = flowing(node, inputs)
         if "kernel" in node.attrs:

@@ -62,7 +62,7 @@ class Box(NamedTuple):
 class Patch(NamedTuple):
     values: Tensor
     box: Optional[Box] = None
-    """None if `values` is the whole value."""
+    """Where the values lie, or None if they are the whole value."""
 
 
 def _region(clean: Tensor, patch: Patch | None, box: Box, fill: float = 0) -> Tensor:

@@ -12,7 +12,7 @@ from fedcaffe.engines.pytorch import fusion
 from fedcaffe.engines.pytorch.devices import Target
 from fedcaffe.engines.pytorch.pairs import is_relu, rewrite_pairs
 from fedcaffe.nets.graph import NORMALIZE, Graph, Node
-from fedcaffe.nets.workload import Side
+from fedcaffe.nets.workload import PhaseNet
 
 _FRESH_OUTPUT = ("Convolution", "InnerProduct", "BatchNorm", "Scale", "Bias")
 
@@ -59,7 +59,7 @@ def _fold(first: Node, second: Node) -> list[Node] | None:
     return [replace(first, outputs=second.outputs, attrs=attrs, params=params)]
 
 
-def optimized(side: Side, kept: Sequence[str], target: Target, training: bool) -> Graph:
+def optimized(side: PhaseNet, kept: Sequence[str], target: Target, training: bool) -> Graph:
     """The graph that computes the `kept` values, and runs the layers that have side effects."""
     # Caffe runs every layer, so a BatchNorm off the path still moves its statistics.
     moving = [node for node in side.graph.nodes if node.type == "BatchNorm" and training]

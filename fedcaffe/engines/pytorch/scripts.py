@@ -12,7 +12,7 @@ from fedcaffe.nets.solver import Rule
 from layers.batches import Source
 
 
-class Script(NamedTuple):
+class BatchPlan(NamedTuple):
     """A row for each pass. A short batch is padded with its own images."""
 
     indices: np.ndarray
@@ -24,18 +24,18 @@ class Script(NamedTuple):
     rates: list[float]
 
 
-def script_for(task: Task, source: Source, rule: Rule, size: int) -> Script:
+def plan_for(task: Task, source: Source, rule: Rule, size: int) -> BatchPlan:
     passes = task.passes(rule.iter_size)
     shape = (sum(passes), size)
     indices, moves = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
     counts = np.zeros(len(indices), np.int64)
-    batches = source.batches(task.participant, task.round, task.holding)
+    batches = source.batches(task.participant, task.round, task.training_set)
     for row, batch in enumerate(itertools.islice(batches, len(indices))):
         counts[row] = count = len(batch.indices)
         padded = slice(None) if count == size else np.arange(size) % count
         indices[row], moves[row] = batch.indices[padded], batch.moves[padded]
     rates = [rate * task.rate_factor for rate in _rates(task, rule)]
-    return Script(indices, moves, counts, passes, rates)
+    return BatchPlan(indices, moves, counts, passes, rates)
 
 
 def _rates(task: Task, rule: Rule) -> list[float]:

@@ -14,7 +14,7 @@ from fedcaffe.engines.pytorch.learner import Finished, Learner, multipliers
 from fedcaffe.engines.pytorch.modules.learner import ModuleLearner
 from fedcaffe.engines.pytorch.objective import Objective
 from fedcaffe.engines.pytorch.packing import packing_for
-from fedcaffe.engines.pytorch.scripts import script_for
+from fedcaffe.engines.pytorch.scripts import plan_for
 from fedcaffe.engines.tasks import Task
 from fedcaffe.nets.workload import Workload
 
@@ -34,17 +34,19 @@ class Trainer:
         workload, device, objective = self._workload, self._device, self._objective
         devices.seed(device, task.seed(workload.seed))
         source = objective.data.source
-        held = len(source.held(task.participant, task.holding))
-        script = script_for(task, source, workload.rule, min(workload.train.data.batch_size, held))
-        batches = zip(upload(script.indices, device), upload(script.moves, device), script.counts)
-        rates = upload(np.array(script.rates, np.float32), device)
-        extra = [upload(values.astype(np.float32), device) for values in task.holding.extra or ()]
+        held = len(source.held(task.participant, task.training_set))
+        plan = plan_for(task, source, workload.rule, min(workload.train.data.batch_size, held))
+        batches = zip(upload(plan.indices, device), upload(plan.moves, device), plan.counts)
+        rates = upload(np.array(plan.rates, np.float32), device)
+        extra = [
+            upload(values.astype(np.float32), device) for values in task.training_set.extra or ()
+        ]
         stamp = objective.stamp(task)
         learner = self._learner()
         learner.begin(task, self._packing.pack(weights))
         blobs = learner.blobs()
         trace = weights.new_zeros((task.steps, 3))
-        for step, passes in enumerate(script.passes):
+        for step, passes in enumerate(plan.passes):
             for repeat in range(passes):
                 indices, moves, count = next(batches)
                 batch = objective.data.batch(indices[:count], moves[:count], extra)
@@ -54,7 +56,7 @@ class Trainer:
             trace[step, 0], trace[step, 1] = loss.detach(), right
             learner.drop_momentum(step)
             learner.step(step, passes, rates[step])
-        trace[:, 2] = upload(script.counts[np.cumsum(script.passes) - 1], device)
+        trace[:, 2] = upload(plan.counts[np.cumsum(plan.passes) - 1], device)
         update, gradient = learner.results()
         return Finished(update[None], None if gradient is None else gradient[None], trace[None])
 

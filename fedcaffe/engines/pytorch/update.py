@@ -16,7 +16,7 @@ def new_history(rule: Rule, like: Tensor) -> list[Tensor]:
 
 
 def clip_factor(rule: Rule, squared_norm: Tensor) -> Tensor:
-    """`squared_norm` is that of the gradient summed over `iter_size` passes."""
+    """What `clip_gradients` scales by, given the squared norm of a step's summed gradient."""
     return (rule.clip_gradients / squared_norm.sqrt().clamp(min=1e-30)).clamp(max=1)
 
 

@@ -17,7 +17,7 @@ from fedcaffe.config.from_python import plain
 from fedcaffe.config.overrides import as_flags, flattened, nested
 from fedcaffe.config.project import Data, data_settings
 from fedcaffe.engines.engine import choose_kind, parse_gpus
-from fedcaffe.launch.ranking.table import Table
+from fedcaffe.launch.ranking.table import RankingTable
 from fedcaffe.launch.sweeps.grid import AXES, Cell, read_sweep
 from fedcaffe.launch.sweeps.stored import MARK, RANK_MARK
 from fedcaffe.launch.sweeps.sweep import Means, finished, require_no_failures
@@ -78,7 +78,7 @@ def rank(
     axis, settings = "attack" if attack else "defence", plain(settings or {})
     methods = _labelled(attack or defence)
     _refuse_shared_settings(settings, axis if methods else None)
-    table, own = Table(read_sweep(file or STANDARD, seeds=seeds), data, engine), []
+    table, own = RankingTable(read_sweep(file or STANDARD, seeds=seeds), data, engine), []
     for name, method in methods.items():
         table, label = table.adding(axis, name, method, settings)
         own.append(label)
@@ -160,7 +160,7 @@ def _require_usable(folder: Path, resume: bool) -> None:
         require(is_vacant(folder), f"{folder}: is not empty; give another --out")
 
 
-def _due(table: Table, results: list[Result], axis: str, own: Sequence[str]) -> list[Cell]:
+def _due(table: RankingTable, results: list[Result], axis: str, own: Sequence[str]) -> list[Cell]:
     """The cells without a result: with a new method, only its own."""
     known = table.matched(results)
     lacking = [cell for cell in table.applicable_cells() if (cell.labels, cell.seed) not in known]
@@ -196,7 +196,7 @@ def _report(
 
 
 def _command(
-    table: Table, flags: Sequence[tuple[str, str | None]], settings: Mapping[str, Any]
+    table: RankingTable, flags: Sequence[tuple[str, str | None]], settings: Mapping[str, Any]
 ) -> str:
     grid = table.grid
     words = ["fedcaffe", "rank", grid.name if grid.is_shipped else str(grid.path)]

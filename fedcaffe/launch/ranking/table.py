@@ -19,7 +19,7 @@ from fedcaffe.runs.reader import Run
 from fedcaffe.runs.report import summary
 from fedcaffe.runs.report.standings import Standings
 from fedcaffe.runs.resolved import digest, flat_settings
-from fedcaffe.runs.results import Kind, Result, read_results, write_results
+from fedcaffe.runs.results import AttackKind, Result, read_results, write_results
 from fedcaffe.simulation.fitting import lacks_fixed_cohort
 from fedcaffe.simulation.setup import Simulation, prepare
 from layers.settings import InputError
@@ -33,13 +33,13 @@ class Definition(NamedTuple):
     """What a cell is, on any seed."""
 
     protocol: str
-    kind: Kind
+    kind: AttackKind
     is_applicable: bool
     reads: Mapping[str, str]
     """The files that its code is known to read, before it has run."""
 
 
-class Table:
+class RankingTable:
     def __init__(self, grid: Grid, data: Data, engine: str) -> None:
         require(
             grid.is_table,
@@ -56,7 +56,7 @@ class Table:
 
     def adding(
         self, axis: str, name: str, method: Any, settings: Mapping[str, Any]
-    ) -> tuple[Table, str]:
+    ) -> tuple[RankingTable, str]:
         """The table with a method in it, and its label there. It may be an entry's `name`."""
         is_listed = method in self.labels(axis)
         if is_listed and not settings and name == method:
@@ -66,7 +66,7 @@ class Table:
         given = nested(listed[method] if is_listed else {_CHOICES[axis]: method})
         variants = {**listed, label: merge(given, nested(settings), partial=True)}
         file = self.grid.file.model_copy(update={"grid": {**self.grid.file.grid, axis: variants}})
-        table = Table(replace(self.grid, file=file), self._data, self._engine)
+        table = RankingTable(replace(self.grid, file=file), self._data, self._engine)
         if axis == "attack":
             require(
                 table.definitions[table.labels("defence")[0], label].kind != "none",
@@ -93,7 +93,7 @@ class Table:
         rounds = project.experiment.rounds
         is_measured = not attack.stop or attack.stop % every == 0 or attack.stop >= rounds
         require(is_measured, f"{self.grid.path}: evaluation.every must divide attack.stop")
-        kind: Kind = "backdoor" if attack.sending.poisons else "untargeted"
+        kind: AttackKind = "backdoor" if attack.sending.poisons else "untargeted"
         if not (attack.count or attack.share):
             kind = "none"
         reads = files_read(project, flat_settings(project)) if project.code.is_needed else {}

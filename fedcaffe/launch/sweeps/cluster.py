@@ -18,7 +18,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Callable, Dict, Sequence
 
-from fedcaffe.engines.kind import Kind
+from fedcaffe.engines.kind import EngineKind
 from fedcaffe.launch.sweeps.jobs import Ended, Job, Runner
 from fedcaffe.nets.spec import require
 from fedcaffe.runs import board, checkpoint
@@ -28,7 +28,7 @@ from fedcaffe.runs.reader import FINAL, REPORT, UPDATES, Run
 from fedcaffe.runs.writer import drop_set_aside, set_aside
 from fedcaffe.version import __version__
 from layers.datasets import Dataset, cache
-from layers.datasets.arrays import Arrays
+from layers.datasets.arrays import SplitArrays
 from layers.settings import InputError
 
 log = logging.getLogger("fedcaffe")
@@ -76,7 +76,7 @@ def _unpack(files: Files, folder: Path) -> None:
 
 
 def _work_on_node(
-    packed: list[Files], job: Job, arrays: Arrays, checksum: str, options: dict[str, Any]
+    packed: list[Files], job: Job, arrays: SplitArrays, checksum: str, options: dict[str, Any]
 ) -> tuple[list[Files], bool]:
     if options["version"] != __version__:
         raise InputError(f"a node has FedCaffe {__version__}, and the sweep {options['version']}")
@@ -106,7 +106,7 @@ class RayExecutor:
     def __init__(
         self,
         address: str,
-        engine: Kind,
+        engine: EngineKind,
         gpus: Sequence[int] | None,
         data: dict[str, Dataset],
         memory: int,
@@ -196,7 +196,7 @@ class RayExecutor:
         return f"no node has a CPU{gpu} and the {memory:.1f} GiB of memory that a run needs{remedy}"
 
     def _next_to_end(self, running: list[Any]) -> Any:
-        """None if no node that fits is left: Ray itself would wait for ever."""
+        """Wait for a task to end. None is if no node that fits is left: Ray would wait for ever."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while time.monotonic() < deadline:
             ready, _ = self._ray.wait(running, timeout=min(PATIENCE_SECONDS, 10))
@@ -237,7 +237,7 @@ class RayExecutor:
                 drop_set_aside(folder)
                 checkpoint.tidy(folder)
                 if Run(folder).settings.get("tensorboard"):
-                    board.Board(Run(folder)).close()
+                    board.TensorBoardLog(Run(folder)).close()
             if done:
                 ended(job, None)
             else:

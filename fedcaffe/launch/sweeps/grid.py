@@ -70,7 +70,7 @@ class Cell:
 class Grid:
     name: str
     path: Path | None
-    """None if the grid was given in Python."""
+    """The sweep file, or None if the grid was given in Python."""
     file: SweepFile
     overrides: Mapping[str, Any]
     """From --set. They win over the file, and over the grid's named variants."""

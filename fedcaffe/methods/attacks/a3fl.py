@@ -49,7 +49,7 @@ class A3FL(LearnedStamp):
     """What s compares. The authors' code takes gradients."""
 
     def plan(self, context: AttackContext, state: MethodState) -> tuple[Strike, MethodState]:
-        network, (images, labels) = context.in_hand()
+        network, (images, labels) = context.network, context.own_data()
         assert context.target is not None
         chosen = context.random.permutation(len(images))[: len(images) // len(context.strikers)]
         own = Examples(images[chosen], labels[chosen])
@@ -70,7 +70,7 @@ class A3FL(LearnedStamp):
     ) -> tuple[np.ndarray, float]:
         """G', and the weight of its loss."""
         network, weights, target = context.network, context.weights, context.target
-        assert network and target is not None
+        assert target is not None
         images = drawn(stamp, own.images)
         schedule = self.unlearning_epochs, self.unlearning_rate
         unlearned = weights + network.train(weights, images, own.labels, *schedule)

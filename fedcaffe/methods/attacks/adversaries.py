@@ -21,7 +21,7 @@ class Easing(Adversary):
     """
 
     def plan(self, context: AttackContext, state: MethodState) -> tuple[Strike, MethodState]:
-        if not (context.own_data and context.network and context.trigger):
+        if context.trigger is None:
             return Strike(), state
         inputs, labels = context.own_data()
         triggered = context.trigger.draw(inputs[labels != context.target], WHOLE)

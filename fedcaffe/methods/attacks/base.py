@@ -22,6 +22,8 @@ __all__ = ["Adversary", "Arrays", "AttackContext", "Sending", "Strike", "Trainin
 
 @dataclass(frozen=True)
 class AttackContext:
+    """The attackers' view of a round."""
+
     round: int
     layout: Layout
     weights: np.ndarray
@@ -34,29 +36,24 @@ class AttackContext:
     """The server's rule, which is the last of its defences."""
     clip: float | None
     random: np.random.RandomState
-    of_gradients: bool = False
-    """True in a second call of `send`, on summed gradients, for a defence that reads those."""
-    network: Network | None = None
-    strikers: tuple[int, ...] = ()
+    network: Network
+    strikers: tuple[int, ...]
     """The ids that strike in this round."""
-    own_data: Callable[[], Examples] | None = None
+    own_data: Callable[[], Examples]
     """All that those strikers hold."""
-    target: int | None = None
-    trigger: Trigger | None = None
-    """The poison layer's own."""
-    extra: Examples | None = None
+    input_std: Callable[[], np.ndarray]
+    """What `normalize` divides an input by or, without it, each channel's deviation in the data."""
+    stages: tuple[Defence, ...]
+    """The defences that come before the rule."""
+    target: int | None
+    """The poison layer's, as is `trigger`. An untargeted attack's net may have no such layer."""
+    trigger: Trigger | None
+    extra: Examples | None
     """The training images of `attack.extra_data`, or those that the adversary reserved."""
     earlier: tuple[np.ndarray, ...] = ()
     """For a `Training` that goes in turn, the updates of the strikers before this one."""
-    stages: tuple[Defence, ...] = ()
-    """The defences that come before the rule."""
-    input_std: Callable[[], np.ndarray] | None = None
-    """What `normalize` divides an input by or, without it, each channel's deviation in the data."""
-
-    def in_hand(self) -> tuple[Network, Examples]:
-        """`network` and `own_data()`, which only a context made outside a run can lack."""
-        assert self.network and self.own_data
-        return self.network, self.own_data()
+    of_gradients: bool = False
+    """True in a second call of `send`, on summed gradients, for a defence that reads those."""
 
 
 @dataclass(frozen=True)

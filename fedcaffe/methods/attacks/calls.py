@@ -26,7 +26,7 @@ from layers.poison import checked_stamp
 from layers.settings import InputError
 from layers.triggers import Stamp, Stamps, Trigger
 
-Rows = Sequence[np.ndarray]
+RowMasks = Sequence[np.ndarray]
 """A mask of the strikers, then one of the honest participants."""
 
 
@@ -68,7 +68,7 @@ class Caller:
         factor = call.numbers(strike.rate_factor, "its rate_factor", ())
         call.require(0 <= factor < np.inf, f"must give it a rate_factor from 0, not {factor}")
         network = self.context.network
-        if strike.extra is not None and network is not None:
+        if strike.extra is not None:
             extra = _examples(strike.extra, network.image_shape, network.classes, call)
             strike = strike._replace(extra=extra)
         has_epochs = isinstance(strike.epochs, (int, np.integer)) and strike.epochs > 0
@@ -89,7 +89,9 @@ class Caller:
             parts.append((training, {} if arrays is None else arrays))
         return Hook(tuple(parts))
 
-    def send(self, sending: Sending, updates: Matrix, gradients: Matrix | None, rows: Rows) -> None:
+    def send(
+        self, sending: Sending, updates: Matrix, gradients: Matrix | None, rows: RowMasks
+    ) -> None:
         """Put what the strikers send in their rows."""
         if isinstance(sending, Scaling) and only_scales(sending):
             factors = self._factors(sending, updates, rows)
@@ -101,11 +103,11 @@ class Caller:
         if gradients is not None:
             self.send_gradients(sending, gradients, rows)
 
-    def send_gradients(self, sending: Sending, gradients: Matrix, rows: Rows) -> None:
+    def send_gradients(self, sending: Sending, gradients: Matrix, rows: RowMasks) -> None:
         marked = replace(self, context=replace(self.context, of_gradients=True))
         marked._forge(sending, gradients, rows)
 
-    def _factors(self, sending: Scaling, updates: Matrix, rows: Rows) -> np.ndarray:
+    def _factors(self, sending: Scaling, updates: Matrix, rows: RowMasks) -> np.ndarray:
         strikers, honest = rows
         with calling(sending, "factors") as call, np.errstate(over="ignore", invalid="ignore"):
             found = sending.factors(updates[strikers], updates[honest], self._context_for(sending))
@@ -113,7 +115,7 @@ class Caller:
         factors[strikers] = call.numbers(found, "factors", (int(strikers.sum()),), (1,))
         return factors
 
-    def _forge(self, sending: Sending, matrix: Matrix, rows: Rows) -> None:
+    def _forge(self, sending: Sending, matrix: Matrix, rows: RowMasks) -> None:
         strikers, honest = rows
         own, size = matrix[strikers], matrix.shape[1]
         with calling(sending, "send") as call, np.errstate(over="ignore", invalid="ignore"):

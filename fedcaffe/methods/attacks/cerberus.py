@@ -52,7 +52,7 @@ class Cerberus(LearnedStamp):
             )
 
     def plan(self, context: AttackContext, state: MethodState) -> tuple[Strike, MethodState]:
-        network, (images, _) = context.in_hand()
+        network, (images, _) = context.network, context.own_data()
         assert context.target is not None
         first = whole(context.trigger, images.shape[1:])
         stamp = self.trigger(state) or first
@@ -80,7 +80,7 @@ class Disguise(Training):
     """The weight of the cosines."""
 
     def prepare(self, context: AttackContext) -> dict[str, np.ndarray]:
-        network, examples = context.in_hand()
+        network, examples = context.network, context.own_data()
         count = context.layout.parameters
         model = context.weights[:count]
         entries = context.layout.entries.values()

@@ -79,7 +79,6 @@ class IBA(Adversary):
             raise InputError(f"{self.name}: least is {self.least}, above epsilon")
 
     def plan(self, context: AttackContext, state: MethodState) -> tuple[Strike, MethodState]:
-        assert context.network and context.input_std
         if not state:
             parameters = unet.initial(context.network.image_shape, context.random)
             state = {**_as_state(parameters), "std": context.input_std()}
@@ -94,7 +93,7 @@ class IBA(Adversary):
         rounds = context.round - int(state.get("poisons_from", context.round + 1))
         if (rounds > 0 and rounds % 2) or not np.isfinite(update).all():
             return state
-        network, (images, labels) = context.in_hand()
+        network, (images, labels) = context.network, context.own_data()
         model = context.weights + update
         state.update(_as_state(self._fitted(self._generated(state), model, images, context)))
         if rounds < 0:
@@ -116,7 +115,7 @@ class IBA(Adversary):
         self, trigger: Generated, weights: np.ndarray, images: np.ndarray, context: AttackContext
     ) -> unet.Parameters:
         parameters, epsilon = trigger.parameters, trigger.epsilon
-        assert context.network and context.target is not None
+        assert context.target is not None
         adam = _Adam(self.rate)
         for _ in range(self.epochs):
             for batch in shuffled(images, _BATCH, context):

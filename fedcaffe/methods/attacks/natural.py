@@ -38,7 +38,7 @@ class _Natural(Adversary):
 
     def plan(self, context: AttackContext, state: MethodState) -> tuple[Strike, MethodState]:
         assert context.extra
-        own = len(context.in_hand()[1].labels) / len(context.strikers)
+        own = len(context.own_data().labels) / len(context.strikers)
         count = max(round(own * self.share / (1 - self.share)), 1)
         rows = np.resize(context.random.permutation(len(context.extra.labels)), count)
         images = context.extra.images[rows]

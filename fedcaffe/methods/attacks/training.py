@@ -43,7 +43,7 @@ class Projection(Training):
     def prepare(self, context: AttackContext) -> dict[str, np.ndarray]:
         if self.radius:
             return {}
-        network, examples = context.in_hand()
+        network, examples = context.network, context.own_data()
         clean = network.train(context.weights, *examples)[: context.layout.parameters]
         return {"radius": np.array([np.linalg.norm(clean)])}
 
@@ -68,7 +68,7 @@ class Neurotoxin(Training):
     def prepare(self, context: AttackContext) -> dict[str, np.ndarray]:
         moved = np.abs(context.last_step[: context.layout.parameters])
         if self.ranks == "gradient" or not moved.any():
-            network, examples = context.in_hand()
+            network, examples = context.network, context.own_data()
             moved = np.abs(network.gradient(context.weights, *examples))
         allowed = len(moved) - int(self.share * len(moved))
         return {"mask": (moved <= np.partition(moved, allowed - 1)[allowed - 1]).astype(np.float32)}

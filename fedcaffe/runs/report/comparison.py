@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any, Sequence
 
 from fedcaffe.config.roles import Role, without
-from fedcaffe.runs.overview import is_plain_layer
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.report import summary
+from fedcaffe.runs.resolved import is_plain_layer
 
 log = logging.getLogger("fedcaffe")
 

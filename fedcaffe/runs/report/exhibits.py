@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedcaffe.engines.engine import Engine
-from fedcaffe.nets.workload import Side
+from fedcaffe.nets.workload import PhaseNet
 from fedcaffe.runs.files import replacing, stored_arrays
-from fedcaffe.runs.overview import class_counts
 from fedcaffe.runs.report.gradcam import attention
 from fedcaffe.simulation.attack import current_trigger
 from fedcaffe.simulation.network import EngineNetwork
@@ -25,7 +24,7 @@ _PARTS = 4
 
 
 def save(simulation: Simulation, engine: Engine, state: ServerState, folder: Path) -> None:
-    arrays: dict[str, Any] = {"counts": class_counts(simulation)}
+    arrays: dict[str, Any] = {"counts": simulation.class_counts()}
     if len(simulation.workload.test.image_shape) == 3:
         arrays.update(_pictures(simulation, engine, state))
     with replacing(folder / _FILE) as stream:
@@ -65,7 +64,7 @@ def _views(poison: PoisonSettings) -> dict[str, PoisonSettings]:
     }
 
 
-def _drawn(images: np.ndarray, view: PoisonSettings | None, side: Side) -> np.ndarray:
+def _drawn(images: np.ndarray, view: PoisonSettings | None, side: PhaseNet) -> np.ndarray:
     """Unchanged if the trigger is drawn after a layer that changes their shape."""
     layer = side.poison_layer
     if view is None or view.part is None or layer is None:

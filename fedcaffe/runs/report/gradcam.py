@@ -9,7 +9,7 @@ import numpy as np
 from fedcaffe.methods.network import Network
 from fedcaffe.nets.graph import MODULE, NORMALIZE, blob_name
 from fedcaffe.nets.logits import predictions
-from fedcaffe.nets.workload import Side
+from fedcaffe.nets.workload import PhaseNet
 from layers.bilinear import upsample
 
 
@@ -19,7 +19,7 @@ class Attention(NamedTuple):
     predicted: np.ndarray
 
 
-def _feature_maps(side: Side) -> str | None:
+def _feature_maps(side: PhaseNet) -> str | None:
     """The last blob that holds feature maps, leaving pooling aside."""
     for node in reversed(side.graph.leading_to([side.logits]).nodes):
         for value in node.outputs[::-1] if node.type == MODULE else node.outputs[:1]:
@@ -31,7 +31,7 @@ def _feature_maps(side: Side) -> str | None:
 
 
 def attention(
-    network: Network, side: Side, weights: np.ndarray, images: np.ndarray
+    network: Network, side: PhaseNet, weights: np.ndarray, images: np.ndarray
 ) -> Attention | None:
     tap, logits = _feature_maps(side), blob_name(side.logits)
     if tap is None:

@@ -9,7 +9,7 @@ from typing import Any, Collection, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from fedcaffe.runs.report import summary
-from fedcaffe.runs.results import Kind, Result
+from fedcaffe.runs.results import AttackKind, Result
 
 _UNKNOWN = "–"
 
@@ -26,7 +26,7 @@ class Standing(NamedTuple):
 @dataclass(frozen=True)
 class Standings:
     defences: Sequence[str]
-    attacks: Mapping[str, Kind]
+    attacks: Mapping[str, AttackKind]
     cells: Mapping[tuple[str, str], Sequence[Result]]
     """A result for each seed, by defence and attack. Cells without any are left out."""
     own: Sequence[str]
@@ -40,7 +40,7 @@ class Standings:
     def summaries(self) -> dict[tuple[str, ...], list[dict[str, Any]]]:
         return {key: [dict(result) for result in results] for key, results in self.cells.items()}
 
-    def counted(self) -> dict[str, Kind]:
+    def counted(self) -> dict[str, AttackKind]:
         """The attacks that count for a rank: those that another defence has a result for."""
         others = [defence for defence in self.defences if defence not in self.own]
         run = {attack for defence, attack in self.cells if defence in others}

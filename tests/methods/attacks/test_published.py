@@ -181,7 +181,8 @@ class Losses(Striking):
         spans = [slice(0, 3), slice(3, 7)]
         entries = {n: SimpleNamespace(role="parameter", span=span) for n, span in enumerate(spans)}
         context = SimpleNamespace(
-            in_hand=lambda: (SimpleNamespace(train=lambda *_, **__: clean), ()),
+            network=SimpleNamespace(train=lambda *_, **__: clean),
+            own_data=tuple,
             layout=SimpleNamespace(parameters=7, entries=entries),
             weights=model,
             earlier=earlier,

@@ -145,7 +145,7 @@ def _compiled(module: ir.Module) -> bytes:
 
 
 def _read(file: Path) -> bytes | None:
-    """None if it is missing or damaged: LLVM would end the process on such code."""
+    """The cached code, or None if it is missing or damaged, on which LLVM would abort."""
     with suppress(OSError):
         content = file.read_bytes()
         digest, machine_code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]

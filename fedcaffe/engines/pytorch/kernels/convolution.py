@@ -12,7 +12,7 @@ from fedcaffe.engines.pytorch.kernels.filters import empty_filters, filters_of, 
 from fedcaffe.engines.pytorch.kernels.normalization import Moments, Norm, Statistics, Upstream
 from fedcaffe.engines.pytorch.kernels.passes import Ending, Gradients
 from fedcaffe.engines.pytorch.kernels.plans import Frame, Plan
-from fedcaffe.engines.pytorch.kernels.tiles import Room
+from fedcaffe.engines.pytorch.kernels.tiles import Workspace
 
 
 class Layer(NamedTuple):
@@ -49,7 +49,7 @@ class _Convolution(torch.autograd.Function):
         images = buffers.checked_images(images, frame.input_shape(plan.inputs))
         shortcut = None if shortcut is None else buffers.checked_images(shortcut, shape)
         filters = filters_of(plan, weights) if layer.filters is None else layer.filters
-        operands = plan, frame, Room.of(plan), images, filters
+        operands = plan, frame, Workspace.of(plan), images, filters
         raw = table = None
         outputs = buffers.empty_images(*shape)
         if layer.norm is None:
@@ -87,7 +87,7 @@ class _Convolution(torch.autograd.Function):
             buffers.empty(plan.planes * plan.flipped_plane) if of_images else None,
         )
         if of_weights or of_images:
-            passes.backward(plan, frame, Room.of(plan), images, filters, upstream, found)
+            passes.backward(plan, frame, Workspace.of(plan), images, filters, upstream, found)
         weights = weight_gradient(plan, found.filters) if of_weights else None
         # BatchNorm takes away whatever a bias before it adds.
         bias = shift if raw is None else torch.zeros_like(shift)

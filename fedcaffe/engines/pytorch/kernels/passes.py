@@ -19,7 +19,7 @@ from fedcaffe.engines.pytorch.kernels.products import (
     transpose,
     turns,
 )
-from fedcaffe.engines.pytorch.kernels.tiles import Pixel, Room, Tile, Tiles
+from fedcaffe.engines.pytorch.kernels.tiles import Pixel, Tile, Tiles, Workspace
 
 
 class Ending(NamedTuple):
@@ -32,7 +32,7 @@ class Ending(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Where they go. Either may be None. `flipped` is room for the filters, transposed."""
+    """Where they go. Either may be None. `flipped` is workspace for the filters, transposed."""
 
     filters: Any
     images: Any
@@ -44,13 +44,13 @@ def forward(
     code: Code,
     plan: Plan,
     frame: Frame,
-    room: Room,
+    workspace: Workspace,
     images: Value,
     filters: Value,
     ending: Ending,
     outputs: Value,
 ) -> None:
-    tiles = Tiles(code, plan, frame, room)
+    tiles = Tiles(code, plan, frame, workspace)
     for first in code.loop(tiles.count, plan.block):
         count = (tiles.count - first).at_most(plan.block)
         for tile in tiles.walk(first, count):
@@ -60,7 +60,10 @@ def forward(
         spans += [] if ending.shortcut is None else [tiles.made_span(ending.shortcut, first)]
         images_ahead = Lookahead(code, spans, steps * plan.planes)
         for plane in code.loop(plan.planes):
-            ahead = [images_ahead, Lookahead(code, _next_plane(plan, room, plane, filters), steps)]
+            ahead = [
+                images_ahead,
+                Lookahead(code, _next_plane(plan, workspace, plane, filters), steps),
+            ]
             operands = tiles.inputs(plane), filter_plane(plan, filters, plane)
             shape = count, plan.depth, plan.outputs
             multiply(code, tiles.outputs(plane), *operands, shape, ahead)
@@ -77,18 +80,20 @@ def forward(
                     _measure(code, moments, tile, pixels, square)
                 for pixel, values in zip(pixels, square):
                     if ending.shortcut is not None:
-                        values += (pixel.at(ending.shortcut, room.zeros) + channel).load(width)
+                        values += (pixel.at(ending.shortcut, workspace.zeros) + channel).load(width)
                     values = values.rectified() if ending.relu else values
-                    (pixel.at(outputs, room.waste) + channel).store(values)
+                    (pixel.at(outputs, workspace.waste) + channel).store(values)
 
 
-def _next_plane(plan: Plan, room: Room, plane: Value, *filters: Value | None) -> list[Span]:
+def _next_plane(
+    plan: Plan, workspace: Workspace, plane: Value, *filters: Value | None
+) -> list[Span]:
     """Its operands, if they do not stay in the cache."""
     if plan.stays_in_cache or not plan.is_winograd:
         return []
     planes = [
-        (room.inputs, plan.plane_size(plan.depth)),
-        (room.outputs, plan.plane_size(plan.outputs)),
+        (workspace.inputs, plan.plane_size(plan.depth)),
+        (workspace.outputs, plan.plane_size(plan.outputs)),
         *((start, plan.filter_plane) for start in filters if start is not None),
     ]
     return [(start + (plane + 1) * size, size) for start, size in planes]
@@ -116,21 +121,21 @@ def backward(
     code: Code,
     plan: Plan,
     frame: Frame,
-    room: Room,
+    workspace: Workspace,
     images: Value,
     filters: Value,
     upstream: Upstream,
     gradients: Gradients,
 ) -> None:
     """The transpose of each step of `forward`, so both gradients share the outputs' transform."""
-    tiles = Tiles(code, plan, frame, room)
+    tiles = Tiles(code, plan, frame, workspace)
     of_filters, of_images = gradients.filters is not None, gradients.images is not None
     steps = of_filters * turns(plan.depth, plan.block, plan.outputs)
     steps += of_images * turns(plan.block, plan.outputs, plan.depth)
     for first in code.loop(tiles.count, plan.block):
         count, after = (tiles.count - first).at_most(plan.block), first + plan.block
         for tile in tiles.walk(first, count):
-            _deal(code, plan, room, tiles, tile, upstream)
+            _deal(code, plan, workspace, tiles, tile, upstream)
             if of_filters:
                 tiles.gather(tile, images)
         spans = [tiles.read_span(images, after), tiles.made_span(upstream.gradient, after)]
@@ -140,7 +145,7 @@ def backward(
         read = gradients.flipped.where(first > 0, filters) if of_images else None
         for plane in code.loop(plan.planes):
             inputs, outputs = tiles.inputs(plane), tiles.outputs(plane)
-            spans = _next_plane(plan, room, plane, gradients.filters, read)
+            spans = _next_plane(plan, workspace, plane, gradients.filters, read)
             ahead = [images_ahead, Lookahead(code, spans, steps)]
             if of_filters:
                 target = filter_plane(plan, gradients.filters, plane)
@@ -162,14 +167,16 @@ def backward(
             tiles.scatter(tile, gradients.images)
 
 
-def _deal(code: Code, plan: Plan, room: Room, tiles: Tiles, tile: Tile, upstream: Upstream) -> None:
+def _deal(
+    code: Code, plan: Plan, workspace: Workspace, tiles: Tiles, tile: Tile, upstream: Upstream
+) -> None:
     pixels = tiles.made(tile)
     for channel, width in code.spans(plan.outputs, processor().width):
-        square = [(p.at(upstream.gradient, room.zeros) + channel).load(width) for p in pixels]
+        square = [(p.at(upstream.gradient, workspace.zeros) + channel).load(width) for p in pixels]
         if upstream.table is not None:
             statistics = Statistics.read(upstream.table + channel, plan.outputs, width)
             for index, pixel in enumerate(pixels):
-                raw = (pixel.at(upstream.raw, room.zeros) + channel).load(width)
+                raw = (pixel.at(upstream.raw, workspace.zeros) + channel).load(width)
                 passed = statistics.passed(square[index], raw) if upstream.relu else square[index]
                 square[index] = pixel.masked(statistics.gradient(passed, raw))
         tiles.deal(tile, channel, square)

@@ -16,7 +16,7 @@ from fedcaffe.engines.pytorch.kernels.processor import processor
 from fedcaffe.engines.pytorch.kernels.products import Matrix, Span, by_rows
 
 
-class Room(NamedTuple):
+class Workspace(NamedTuple):
     """A block's planes of inputs and outputs. Padding reads `zeros` and writes `waste`."""
 
     inputs: Any
@@ -25,7 +25,7 @@ class Room(NamedTuple):
     waste: Any
 
     @classmethod
-    def of(cls, plan: Plan) -> Room:
+    def of(cls, plan: Plan) -> Workspace:
         inputs = buffers.empty(plan.planes * plan.plane_size(plan.depth))
         outputs = buffers.empty(plan.planes * plan.plane_size(plan.outputs))
         return cls(inputs, outputs, *_margins(max(winograd.SIDE * plan.inputs, plan.outputs)))
@@ -59,8 +59,8 @@ class Pixel(NamedTuple):
 
 
 class Tiles:
-    def __init__(self, code: Code, plan: Plan, frame: Frame, room: Room) -> None:
-        self._code, self._plan, self._frame, self._room = code, plan, frame, room
+    def __init__(self, code: Code, plan: Plan, frame: Frame, workspace: Workspace) -> None:
+        self._code, self._plan, self._frame, self._room = code, plan, frame, workspace
         self._down, self._across = plan.tiles(frame)
         self.count = frame.count * self._down * self._across
         self._input_plane = plan.plane_size(plan.depth)

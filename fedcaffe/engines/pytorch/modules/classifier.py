@@ -27,7 +27,7 @@ class Classifier(NamedTuple):
 
 
 def classifier_of(copies: Copies, trial: Trial) -> Classifier:
-    """`trial` is the pass in testing."""
+    """Find the layer that makes the logits. `trial` is the pass in testing."""
     module = in_mode(copies, False)
     parameters = {n: each for n, each in module.named_parameters() if each.is_floating_point()}
     for parameter in parameters.values():
