@@ -22,7 +22,7 @@ setup(
         "fedcaffe.prototxt": ["*/*.prototxt", "*/*.yaml", "*/*.safetensors", "*/*.csv"],
         "fedcaffe.runs.report": ["*.html"],
         "layers": ["py.typed"],
-        "layers.datasets": ["mnist_sample.*"],
+        "layers.data.datasets": ["mnist_sample.*"],
     },
     entry_points={"console_scripts": ["fedcaffe = fedcaffe.cli:main"]},
     install_requires=[

@@ -13,7 +13,7 @@ from fedcaffe.engines.machine import cores
 from fedcaffe.nets.workload import PhaseNet
 from fedcaffe.simulation.evaluation import measured_images, measured_parts
 from fedcaffe.simulation.setup import Simulation, prepare
-from layers.poison import Poisoner
+from layers.poisoning.poison import Poisoner
 
 # A full CIFAR round takes peers minutes, so the CPU's is a slice: a participant for each core.
 _CIFAR_SLICE = {

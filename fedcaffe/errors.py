@@ -1,6 +1,6 @@
 """What FedCaffe raises."""
 
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 __all__ = ["InputError", "RunError"]
 

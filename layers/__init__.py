@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import Any
 
 from layers.bilinear import bilinear_filter, fill_deconvolutions, kernel_initializer
-from layers.partition import Partition, dirichlet_partition, equal_partition
-from layers.settings import InputError
-from layers.triggers import Stamp, StampTrigger, Trigger
+from layers.data.partition import Partition, dirichlet_partition, equal_partition
+from layers.loading.settings import InputError
+from layers.poisoning.triggers import Stamp, StampTrigger, Trigger
 
 __all__ = [
     "InputError",

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable, Sequence, Tuple
 import numpy as np
 from pydantic import PositiveInt, field_validator
 
-from layers.settings import InputError, Settings
+from layers.loading.settings import InputError, Settings
 
 
 def _tent(size: int) -> np.ndarray:

@@ -7,12 +7,12 @@ from typing import Any, Sequence
 import caffe
 import numpy as np
 
-from layers.batches import DataSettings, Examples, Source, TrainingSet
 from layers.bilinear import UpsampleSettings, upsample, upsample_gradient
-from layers.normalizing import Normalize
-from layers.poison import Poisoner, PoisonSettings
-from layers.settings import InputError, S, validate
-from layers.yaml_text import parse_mapping
+from layers.data.batches import DataSettings, Examples, Source, TrainingSet
+from layers.data.normalizing import Normalize
+from layers.loading.settings import InputError, S, validate
+from layers.loading.yaml_text import parse_mapping
+from layers.poisoning.poison import Poisoner, PoisonSettings
 
 Blobs = Sequence[Any]
 """Pycaffe's bottoms and tops can be indexed, and not iterated over."""

@@ -14,8 +14,8 @@ from fedcaffe.errors import RunError
 from fedcaffe.nets.resnet import STAGES, STYLES
 from fedcaffe.simulation.resources import USE_LESS
 from fedcaffe.version import __version__
-from layers.plugins import blame
-from layers.settings import InputError
+from layers.loading.plugins import blame
+from layers.loading.settings import InputError
 from layers.user_code.trust import trusting
 
 _FLAGS: dict[str, dict[str, Any]] = {

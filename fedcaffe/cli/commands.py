@@ -26,7 +26,7 @@ from fedcaffe.runs import overview
 from fedcaffe.runs.files import csv_bytes, default_folder, is_vacant, write_atomically
 from fedcaffe.runs.reader import Run
 from fedcaffe.simulation.setup import Simulation, prepare
-from layers.yaml_text import parse_yaml
+from layers.loading.yaml_text import parse_yaml
 
 log = logging.getLogger("fedcaffe")
 _NOT_PASSED = ("run", "set", "trust_code", "given")

@@ -17,8 +17,8 @@ from fedcaffe.nets.schema import TEST, TRAIN, Message, enum_name, pb
 from fedcaffe.nets.solver import folders_around
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.table import refuse_other_sections
-from layers.batches import centre_of
-from layers.settings import InputError
+from layers.data.batches import centre_of
+from layers.loading.settings import InputError
 
 _SECTIONS = {"Data": "data", "ImageData": "image_data", "HDF5Data": "hdf5_data"}
 _PHASES = {TRAIN: "train", TEST: "test"}

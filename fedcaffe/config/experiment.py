@@ -31,10 +31,10 @@ from fedcaffe.methods.optimizers import OPTIMIZERS, SGD, ServerOptimizer
 from fedcaffe.methods.rates import RATE_SCHEDULES, Constant, RateSchedule
 from fedcaffe.methods.repairs import REPAIRS, Repair
 from fedcaffe.methods.training import Training
+from layers.data.normalizing import Normalize
 from layers.draws import MAX_SEED
-from layers.normalizing import Normalize
-from layers.plugins import calling, choose, overrides
-from layers.settings import Settings
+from layers.loading.plugins import calling, choose, overrides
+from layers.loading.settings import Settings
 
 MAX_ROUNDS = 1_000_000
 MAX_EPOCHS = 10_000

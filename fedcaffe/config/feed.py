@@ -10,7 +10,7 @@ import yaml
 
 from fedcaffe.nets.prototxt import NetFile
 from fedcaffe.nets.schema import TRAIN, Message, pb
-from layers.yaml_text import parse_mapping
+from layers.loading.yaml_text import parse_mapping
 
 DATA, POISON, NORMALIZE = "PartitionDataLayer", "PoisonDataLayer", "NormalizeLayer"
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from layers.plugins import is_ours
-from layers.settings import Settings
+from layers.loading.plugins import is_ours
+from layers.loading.settings import Settings
 
 _BY_CLASS = json.loads(Path(__file__).with_suffix(".json").read_bytes())
 

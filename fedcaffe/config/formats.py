@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from layers.settings import InputError
-from layers.yaml_text import read_text
+from layers.loading.settings import InputError
+from layers.loading.yaml_text import read_text
 
 FORMAT = 3
 INFO = "run.json"

@@ -13,11 +13,11 @@ from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.methods.optimizers import OPTIMIZERS
 from fedcaffe.methods.rates import RATE_SCHEDULES
 from fedcaffe.methods.repairs import REPAIRS
-from layers.handed import name_of
-from layers.partition import PARTITIONS
-from layers.plugins import Choice
-from layers.settings import InputError
-from layers.triggers import TRIGGERS
+from layers.data.partition import PARTITIONS
+from layers.loading.plugins import Choice
+from layers.loading.python_objects import name_of
+from layers.loading.settings import InputError
+from layers.poisoning.triggers import TRIGGERS
 from layers.user_code import notebook
 
 _REGISTRIES: list[Mapping[str, type[Choice]]] = [

@@ -17,9 +17,9 @@ from fedcaffe.config.overrides import flattened, laid_over, nested
 from fedcaffe.methods.attacks.adversaries import ADVERSARIES
 from fedcaffe.methods.attacks.base import Adversary
 from fedcaffe.nets.prototxt import NetFile
-from layers.batches import DataSettings
-from layers.plugins import load_class
-from layers.settings import InputError
+from layers.data.batches import DataSettings
+from layers.loading.plugins import load_class
+from layers.loading.settings import InputError
 
 Level = Dict[str, Any]
 """The settings of one file, or the overrides."""

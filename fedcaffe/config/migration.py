@@ -22,10 +22,10 @@ from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.architecture import INTEGERS
 from fedcaffe.nets.caffemodel import Blobs
 from fedcaffe.nets.workload import Workload
-from layers.datasets.images import read_with_opacity
-from layers.plugins import is_built_in, overrides
-from layers.settings import InputError, Settings
-from layers.triggers import StampTrigger
+from layers.data.datasets.images import read_with_opacity
+from layers.loading.plugins import is_built_in, overrides
+from layers.loading.settings import InputError, Settings
+from layers.poisoning.triggers import StampTrigger
 
 Info = Mapping[str, Any]
 """What a run's `run.json` holds."""

@@ -8,8 +8,8 @@ from typing import Any, Iterable, Mapping
 from google.protobuf import json_format
 
 from fedcaffe.nets.schema import Message, is_repeated
-from layers.settings import InputError, suggest
-from layers.yaml_text import MAX_NESTING, parse_yaml
+from layers.loading.settings import InputError, suggest
+from layers.loading.yaml_text import MAX_NESTING, parse_yaml
 
 _DEFAULT_NAMES = {
     "defence": "mean",

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
 from fedcaffe.config import formats
-from layers import handed
-from layers.plugins import Choice
-from layers.settings import InputError
+from layers.loading import python_objects
+from layers.loading.plugins import Choice
+from layers.loading.settings import InputError
 from layers.user_code import notebook, trust
 from layers.user_code.finder import StoredCode
 from layers.user_code.study import UserCode
@@ -36,7 +36,7 @@ def admit_choices(code: UserCode, files: Mapping[str, Any], *given: Mapping[str,
             trust.remember(text.encode())
     model = files.get("model")
     name = model.get("name") if isinstance(model, dict) else model
-    if code.stored and model and not handed.is_handed(str(name)):
+    if code.stored and model and not python_objects.is_handed(str(name)):
         code.finder.require_trusted(model_call(model), f"the model {json.dumps(model):.200}")
 
 
@@ -50,7 +50,7 @@ def require_as_handed(code: UserCode, *given: Any) -> None:
     files = {}
     for value in _leaves(given):
         if callable(value) or isinstance(value, Choice):
-            files.update(handed.files_of(value))
+            files.update(python_objects.files_of(value))
     with code:
         for name, file in files.items():
             code.finder.sources_of([name])

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Iterable
 
-from layers.settings import InputError, suggest
+from layers.loading.settings import InputError, suggest
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds the checkout's prototxt/ inside the package.

@@ -21,10 +21,10 @@ from fedcaffe.config.recorded import Recorded, keeping, recorded_in
 from fedcaffe.nets.prototxt import NetFile
 from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
 from fedcaffe.nets.solver import NET_FIELDS, read_solver, solver_nets
-from layers import handed
-from layers.settings import InputError, suggest, validate
+from layers.loading import python_objects
+from layers.loading.settings import InputError, suggest, validate
+from layers.loading.yaml_text import read_mapping
 from layers.user_code.study import UserCode
-from layers.yaml_text import read_mapping
 
 EXPERIMENT = "experiment.yaml"
 MAX_EXTENDS = 16
@@ -311,7 +311,7 @@ def _override_layers(project: ProjectFiles, values: Any, data: Data, where: str)
 
 def data_settings(data: Data) -> dict[str, Any]:
     if callable(data):
-        return {"dataset": handed.name_of(data, {}, "data "), "root": None}
+        return {"dataset": python_objects.name_of(data, {}, "data "), "root": None}
     if not isinstance(data, (str, os.PathLike)):
         kind = type(data).__name__
         raise InputError(f"data must be a path, or a function of `split`, not a {kind}")

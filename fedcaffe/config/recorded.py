@@ -8,7 +8,7 @@ from typing import Any, Mapping, NamedTuple, TypeVar
 from fedcaffe.config import formats, migration
 from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.config.first_defaults import first_defaults
-from layers.plugins import Choice
+from layers.loading.plugins import Choice
 
 C = TypeVar("C", bound=Choice)
 

@@ -16,7 +16,7 @@ from fedcaffe.methods.defences.fldetector import FLDetector
 from fedcaffe.methods.defences.lockdown import Lockdown
 from fedcaffe.methods.defences.signs import AlignIns, SignGuard
 from fedcaffe.methods.defences.whole_model import CRFL
-from layers.plugins import Choice
+from layers.loading.plugins import Choice
 
 # With a space, so that no option can have this name.
 RULE_VERSION = "rule version"

@@ -21,7 +21,7 @@ from fedcaffe.nets.graph import Probe
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import Spec, Unsupported, require
 from fedcaffe.nets.workload import Workload
-from layers.settings import InputError, suggest
+from layers.loading.settings import InputError, suggest
 from layers.user_code.study import UserCode
 
 log = logging.getLogger("fedcaffe")

@@ -22,8 +22,8 @@ from typing import Any, Callable, Iterable, Sequence, TypeVar
 import psutil
 
 from fedcaffe.errors import RunError
-from layers.plugins import PluginError, blame
-from layers.settings import InputError
+from layers.loading.plugins import PluginError, blame
+from layers.loading.settings import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -11,11 +11,11 @@ from fedcaffe.methods.matrix import Matrix
 from fedcaffe.methods.training import Hook
 from fedcaffe.nets.logits import log_softmax
 from fedcaffe.nets.solver import Rule
-from layers.batches import TrainingSet
+from layers.data.batches import TrainingSet
 from layers.draws import keyed_seed
-from layers.plugins import Choice
-from layers.poison import PoisonSettings
-from layers.triggers import Trigger
+from layers.loading.plugins import Choice
+from layers.poisoning.poison import PoisonSettings
+from layers.poisoning.triggers import Trigger
 
 RATE_DROP = 0.1
 

@@ -16,7 +16,7 @@ from typing import Any, Mapping
 import numpy as np
 import safetensors.numpy
 
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 _SAFETENSORS_TYPES = {
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},

@@ -19,8 +19,8 @@ from fedcaffe.nets.schema import pb
 from fedcaffe.nets.spec import Spec
 from fedcaffe.nets.workload import Workload
 from layers.draws import following
-from layers.plugins import is_built_in, load_class
-from layers.poison import Poisoner, PoisonSettings
+from layers.loading.plugins import is_built_in, load_class
+from layers.poisoning.poison import Poisoner, PoisonSettings
 from layers.user_code.hidden_state import Findings, Watch
 from layers.user_code.reads import Reads
 from layers.user_code.study import UserCode, active_code

@@ -34,9 +34,9 @@ from fedcaffe.simulation.round import final_weights, run_round, scores_of
 from fedcaffe.simulation.scores import Scores
 from fedcaffe.simulation.setup import Simulation, prepare
 from fedcaffe.simulation.state import Outcome, ServerState
-from layers.plugins import blame
-from layers.settings import InputError
-from layers.triggers import WHOLE
+from layers.loading.plugins import blame
+from layers.loading.settings import InputError
+from layers.poisoning.triggers import WHOLE
 from layers.user_code.trust import trusting
 
 log = logging.getLogger("fedcaffe")

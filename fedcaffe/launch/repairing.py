@@ -31,7 +31,7 @@ from fedcaffe.simulation.evaluation import evaluate
 from fedcaffe.simulation.repairing import repaired
 from fedcaffe.simulation.setup import prepare
 from fedcaffe.simulation.state import ADVERSARY
-from layers.settings import InputError
+from layers.loading.settings import InputError
 from layers.user_code.trust import trusting
 
 log = logging.getLogger("fedcaffe")

@@ -26,8 +26,8 @@ from fedcaffe.simulation.attack import Attackers
 from fedcaffe.simulation.server import Server
 from fedcaffe.simulation.setup import Simulation, prepare
 from fedcaffe.simulation.state import ServerState, Submissions
-from layers.plugins import is_built_in, overrides
-from layers.settings import InputError
+from layers.loading.plugins import is_built_in, overrides
+from layers.loading.settings import InputError
 
 log = logging.getLogger("fedcaffe")
 

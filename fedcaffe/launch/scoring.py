@@ -32,9 +32,9 @@ from fedcaffe.simulation import evaluation
 from fedcaffe.simulation.round import final_weights, scores_of
 from fedcaffe.simulation.setup import Simulation, prepare
 from fedcaffe.simulation.state import ADVERSARY
-from layers import datasets
-from layers.datasets.arrays import Names
-from layers.settings import InputError
+from layers.data import datasets
+from layers.data.datasets.arrays import Names
+from layers.loading.settings import InputError
 from layers.user_code.trust import trusting
 
 log = logging.getLogger("fedcaffe")

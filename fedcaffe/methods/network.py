@@ -8,8 +8,8 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 from fedcaffe.methods.training import Prepared
-from layers.batches import Examples
-from layers.settings import InputError
+from layers.data.batches import Examples
+from layers.loading.settings import InputError
 
 
 class Network(ABC):

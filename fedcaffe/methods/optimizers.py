@@ -9,7 +9,7 @@ from pydantic import Field
 
 from fedcaffe.methods.defences.base import Context
 from fedcaffe.methods.state import MethodState, as_given, own_copy, with_state
-from layers.plugins import Choice, calling
+from layers.loading.plugins import Choice, calling
 
 
 class ServerOptimizer(Choice):

@@ -9,7 +9,7 @@ from typing import List, Tuple
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
 
-from layers.plugins import Choice
+from layers.loading.plugins import Choice
 
 
 class RateSchedule(Choice):

@@ -15,9 +15,9 @@ from fedcaffe.methods.state import as_model, own_copy
 from fedcaffe.methods.training import Arrays, Training, paced, safe_norm
 from fedcaffe.nets.logits import predictions
 from fedcaffe.nets.weights import Layout
-from layers.batches import Examples
-from layers.plugins import Choice, calling
-from layers.settings import InputError
+from layers.data.batches import Examples
+from layers.loading.plugins import Choice, calling
+from layers.loading.settings import InputError
 
 
 @dataclass(frozen=True)

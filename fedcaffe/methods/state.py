@@ -9,7 +9,7 @@ from typing import Any, Dict, TypeVar
 import numpy as np
 
 from fedcaffe.methods.tensors import as_array, as_tensor, tensor_form
-from layers.plugins import Call
+from layers.loading.plugins import Call
 
 MethodState = Dict[str, np.ndarray]
 C = TypeVar("C", bound=Any)

@@ -8,7 +8,7 @@ from typing import Any, Callable, ClassVar, List, Mapping, NamedTuple, Sequence,
 import numpy as np
 from pydantic import Field
 
-from layers.plugins import Choice, calling, is_built_in
+from layers.loading.plugins import Choice, calling, is_built_in
 
 Arrays = Mapping[str, Any]
 

@@ -11,7 +11,7 @@ from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.graph import MODULE, Graph, Node, Param
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.weights import Layout
-from layers.settings import suggest
+from layers.loading.settings import suggest
 
 IMAGES = "model, its input"
 

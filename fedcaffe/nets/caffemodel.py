@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.schema import Message, pb
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 Blobs = Dict[str, List[np.ndarray]]
 

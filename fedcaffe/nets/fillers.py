@@ -8,7 +8,7 @@ from typing import NamedTuple, Tuple
 import numpy as np
 
 from fedcaffe.nets.schema import Message, enum_name
-from layers.settings import InputError, suggest
+from layers.loading.settings import InputError, suggest
 
 Shape = Tuple[int, ...]
 FILLERS = ("constant", "gaussian", "uniform", "xavier", "msra", "positive_unitball", "bilinear")

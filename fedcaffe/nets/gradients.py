@@ -6,7 +6,7 @@ from typing import Sequence
 
 from fedcaffe.nets.graph import Graph, blob_name
 from fedcaffe.nets.table import LAYER_TYPES
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 _WITHOUT_BACKWARD = ("Threshold", "ArgMax", "Accuracy")
 

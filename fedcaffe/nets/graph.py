@@ -10,7 +10,7 @@ from fedcaffe.nets.prototxt import NetFile
 from fedcaffe.nets.schema import Message, copy_of
 from fedcaffe.nets.spec import BlobSpec, Spec, Unsupported, require
 from fedcaffe.nets.table import describe
-from layers.settings import InputError, suggest
+from layers.loading.settings import InputError, suggest
 
 MODULE = "Module"
 """The type of the layer that stands for a user's PyTorch module."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from fedcaffe.nets.schema import Message, copy_of, enum_name, is_repeated, pb
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
 """Those that a V1 data layer had in its own section."""

@@ -11,8 +11,8 @@ from google.protobuf import text_format
 
 from fedcaffe.nets.legacy import upgrade_net
 from fedcaffe.nets.schema import Message, copy_of, pb
-from layers.settings import InputError, suggest
-from layers.yaml_text import read_text
+from layers.loading.settings import InputError, suggest
+from layers.loading.yaml_text import read_text
 
 MAX_PROTOTXT_BYTES = 2**20
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2
 
-from layers.messages import message_classes
+from layers.data.messages import message_classes
 
 Message = Any
 TRAIN, TEST = 0, 1

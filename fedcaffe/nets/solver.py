@@ -11,8 +11,8 @@ import numpy as np
 
 from fedcaffe.nets.prototxt import MAX_PROTOTXT_BYTES, NetFile, net_file, parse, read_net
 from fedcaffe.nets.schema import Message, enum_name, pb
-from layers.settings import InputError, suggest
-from layers.yaml_text import read_text
+from layers.loading.settings import InputError, suggest
+from layers.loading.yaml_text import read_text
 
 SOLVER_TYPES = ("SGD", "Nesterov", "Adam", "AdaGrad", "RMSProp", "AdaDelta")
 POLICIES = ("fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid")

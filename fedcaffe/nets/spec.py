@@ -8,7 +8,7 @@ import numpy as np
 
 from fedcaffe.nets.fillers import Filler, Shape
 from fedcaffe.nets.schema import Message
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 
 class Unsupported(InputError):

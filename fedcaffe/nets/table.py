@@ -9,7 +9,7 @@ from fedcaffe.nets import neurons, spatial, tensors
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import Spec, Unsupported, require
-from layers.settings import InputError, suggest
+from layers.loading.settings import InputError, suggest
 
 MAX_BLOB_VALUES = 2**31 - 1
 MAX_AXES = 32

@@ -13,7 +13,7 @@ from fedcaffe.nets.caffemodel import Blobs, fits, serialize, with_shared
 from fedcaffe.nets.fillers import Filler, Shape
 from fedcaffe.nets.graph import Graph
 from layers.draws import keyed_random
-from layers.settings import InputError, suggest
+from layers.loading.settings import InputError, suggest
 
 
 class Entry(NamedTuple):

@@ -16,9 +16,9 @@ from fedcaffe.nets.schema import Message, pb
 from fedcaffe.nets.solver import Rule
 from fedcaffe.nets.subsets import Frozen
 from fedcaffe.nets.weights import Layout
-from layers.batches import DataSettings
-from layers.poison import PoisonSettings
-from layers.settings import InputError, suggest
+from layers.data.batches import DataSettings
+from layers.loading.settings import InputError, suggest
+from layers.poisoning.poison import PoisonSettings
 from layers.user_code.study import UserCode
 
 

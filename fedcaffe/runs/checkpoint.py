@@ -19,7 +19,7 @@ from fedcaffe.runs import participant_files
 from fedcaffe.runs.files import replacing, stored_arrays
 from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.state import OPTIMIZER, ServerState, owner_of
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 CHECKPOINT = "checkpoint.npz"
 _PARTICIPANTS = "participant_files"

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Iterable, Iterator, Sequence
 import numpy as np
 from filelock import FileLock, Timeout
 
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 if TYPE_CHECKING:
     from pandas import DataFrame

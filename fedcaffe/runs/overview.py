@@ -24,16 +24,16 @@ from fedcaffe.methods.repairs import REPAIRS
 from fedcaffe.nets.graph import MODULE, blob_name
 from fedcaffe.runs.resolved import flat_settings, is_plain_layer
 from fedcaffe.simulation.setup import Simulation
-from layers.batches import DataSettings
 from layers.bilinear import UpsampleSettings
-from layers.datasets import NAMES
-from layers.datasets.table_settings import TableSettings
-from layers.normalizing import Normalize
-from layers.partition import PARTITIONS
-from layers.plugins import Choice
-from layers.poison import PoisonSettings
-from layers.settings import Settings
-from layers.triggers import TRIGGERS
+from layers.data.batches import DataSettings
+from layers.data.datasets import NAMES
+from layers.data.datasets.table_settings import TableSettings
+from layers.data.normalizing import Normalize
+from layers.data.partition import PARTITIONS
+from layers.loading.plugins import Choice
+from layers.loading.settings import Settings
+from layers.poisoning.poison import PoisonSettings
+from layers.poisoning.triggers import TRIGGERS
 
 _SETTINGS: dict[str, type[Settings]] = {
     "Experiment file": ExperimentSettings,

@@ -9,7 +9,7 @@ from typing import Any, Mapping
 
 from fedcaffe.config.project import ProjectFiles
 from fedcaffe.runs.reader import Run
-from layers.settings import InputError
+from layers.loading.settings import InputError
 from layers.user_code import installed
 from layers.user_code.finder import Source
 from layers.user_code.reads import changed_files, checksum

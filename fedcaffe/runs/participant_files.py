@@ -17,7 +17,7 @@ import numpy as np
 from fedcaffe.methods.state import MethodState
 from fedcaffe.runs.files import replacing, stored_arrays
 from fedcaffe.simulation.store import Kept, ParticipantStore, Place
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 FOLDER = "state"
 _NAME = re.compile(r"(\w+)-(\d+)-(\d+)\.npz")

@@ -11,7 +11,7 @@ from fedcaffe.config import formats, migration
 from fedcaffe.runs.checkpoint import Mark, Progress, read_progress
 from fedcaffe.runs.files import as_frame, as_rows, read_cells
 from fedcaffe.runs.lifespan import Lifespan, lifespan_of
-from layers.settings import InputError, suggest
+from layers.loading.settings import InputError, suggest
 
 if TYPE_CHECKING:
     from pandas import DataFrame

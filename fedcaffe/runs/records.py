@@ -14,7 +14,7 @@ from fedcaffe.simulation.evaluation import measured_parts
 from fedcaffe.simulation.scores import Scores
 from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.state import Outcome, Submissions
-from layers.triggers import WHOLE
+from layers.poisoning.triggers import WHOLE
 
 RowsByTable = Dict[str, List[List[Any]]]
 

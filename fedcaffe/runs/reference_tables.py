@@ -9,7 +9,7 @@ import numpy as np
 from fedcaffe.simulation.scores import Scores, Tally
 from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.state import Outcome
-from layers.triggers import WHOLE
+from layers.poisoning.triggers import WHOLE
 
 _TALLY = ["average_loss", "accuracy", "correct_data", "total_data"]
 HEADERS = {

@@ -31,9 +31,9 @@ from fedcaffe.runs.checkpoint import frozen_file
 from fedcaffe.runs.own_files import module_checksums, own_modules
 from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.start import frozen_file_of
-from layers.batches import DataSettings
-from layers.poison import PoisonSettings
-from layers.settings import Settings, validate
+from layers.data.batches import DataSettings
+from layers.loading.settings import Settings, validate
+from layers.poisoning.poison import PoisonSettings
 from layers.user_code.reads import checksum
 
 SOLVER = "solver.prototxt"

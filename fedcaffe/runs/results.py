@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, field_serializer, field_validator
 from typing_extensions import Annotated
 
 from fedcaffe.runs.files import csv_bytes, read_table, write_atomically
-from layers.settings import Settings, validate
+from layers.loading.settings import Settings, validate
 
 Share = Annotated[float, Field(ge=0, le=1)]
 AttackKind = Literal["none", "backdoor", "untargeted"]

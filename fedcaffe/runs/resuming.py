@@ -25,7 +25,7 @@ from fedcaffe.runs.reader import FINAL, Run
 from fedcaffe.runs.resolved import SOLVER, flat_settings, stored_project
 from fedcaffe.simulation.fitting import lacks_fixed_cohort, needing_fixed_cohort
 from fedcaffe.simulation.setup import Simulation
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 MAY_CHANGE = (Role.LENGTH, Role.REPORT)
 

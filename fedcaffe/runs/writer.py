@@ -47,9 +47,9 @@ from fedcaffe.simulation.attack import sends_gradients
 from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.state import Outcome, ServerState
 from fedcaffe.version import __version__
-from layers.settings import InputError
+from layers.loading.settings import InputError
+from layers.loading.yaml_text import read_mapping
 from layers.user_code import trust
-from layers.yaml_text import read_mapping
 
 _EARLIER = "earlier_"
 _RESULTS = (REPORT, FINAL, FINAL_STATE, UNREPAIRED)

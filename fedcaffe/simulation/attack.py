@@ -20,11 +20,11 @@ from fedcaffe.nets.graph import NORMALIZE
 from fedcaffe.simulation.network import EngineNetwork
 from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.state import ADVERSARY, ServerState, Submissions
-from layers.batches import Examples
+from layers.data.batches import Examples
+from layers.data.normalizing import Normalize
 from layers.draws import keyed_random
-from layers.normalizing import Normalize
-from layers.plugins import is_built_in, overrides
-from layers.triggers import WHOLE, Trigger
+from layers.loading.plugins import is_built_in, overrides
+from layers.poisoning.triggers import WHOLE, Trigger
 
 
 class Attackers:

@@ -23,11 +23,11 @@ from fedcaffe.nets.weights import Layout
 from fedcaffe.nets.workload import PhaseNet, Workload
 from fedcaffe.simulation.placeholder import Placeholder
 from layers import CAFFE_LAYERS
-from layers.batches import DataSettings, Source
-from layers.normalizing import Normalize
-from layers.poison import Poisoner, PoisonSettings
-from layers.settings import InputError, S, suggest, validate
-from layers.triggers import Features
+from layers.data.batches import DataSettings, Source
+from layers.data.normalizing import Normalize
+from layers.loading.settings import InputError, S, suggest, validate
+from layers.poisoning.poison import Poisoner, PoisonSettings
+from layers.poisoning.triggers import Features
 from layers.user_code.study import UserCode
 
 _DATA_LAYERS = f"{feed.DATA}, and no Data, ImageData or HDF5Data layer"

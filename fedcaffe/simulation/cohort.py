@@ -18,7 +18,7 @@ from fedcaffe.simulation.clients import Clients
 from fedcaffe.simulation.local import LocalTraining
 from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.state import ServerState, Submissions
-from layers.plugins import is_built_in
+from layers.loading.plugins import is_built_in
 
 
 class Cohort(NamedTuple):

@@ -15,7 +15,7 @@ from fedcaffe.simulation.attack import current_test_set, current_trigger
 from fedcaffe.simulation.own_models import ANY_CLASS, OwnLogits, OwnModel
 from fedcaffe.simulation.scores import Scores, Tally
 from fedcaffe.simulation.setup import Simulation
-from layers.triggers import WHOLE
+from layers.poisoning.triggers import WHOLE
 
 Logits = Callable[[np.ndarray, Sequence[Request]], "list[np.ndarray]"]
 

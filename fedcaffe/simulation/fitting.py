@@ -16,10 +16,10 @@ from fedcaffe.nets.spec import require
 from fedcaffe.nets.subsets import Subset
 from fedcaffe.nets.workload import Workload
 from fedcaffe.simulation.roster import Roster
-from layers.batches import DataSettings, Source
-from layers.partition import Natural
-from layers.plugins import calling
-from layers.settings import InputError, validate
+from layers.data.batches import DataSettings, Source
+from layers.data.partition import Natural
+from layers.loading.plugins import calling
+from layers.loading.settings import InputError, validate
 
 NEEDS_FIXED_COHORT = "it follows each participant from round to round, and cohorts here are drawn"
 

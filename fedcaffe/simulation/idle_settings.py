@@ -14,7 +14,7 @@ from fedcaffe.methods.defences.distances import RFA
 from fedcaffe.nets.schema import TRAIN, Message, enum_name
 from fedcaffe.nets.workload import Workload
 from fedcaffe.simulation.roster import Roster
-from layers.partition import Classes, Equal, Natural
+from layers.data.partition import Classes, Equal, Natural
 
 _POLICY_FIELDS = {
     "gamma": ("step", "exp", "inv", "multistep", "sigmoid"),

@@ -15,7 +15,7 @@ from fedcaffe.nets.gradients import refuse_gradients_below
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.subsets import Subset
 from fedcaffe.simulation.setup import Simulation
-from layers.poison import PoisonSettings
+from layers.poisoning.poison import PoisonSettings
 
 
 class EngineNetwork(Network):

@@ -8,8 +8,8 @@ from fedcaffe.config import feed
 from fedcaffe.config.project import ProjectFiles
 from fedcaffe.nets.prototxt import NetFile
 from fedcaffe.nets.schema import TRAIN, Message, copy_of, pb
-from layers.batches import DataSettings, Source
-from layers.settings import validate
+from layers.data.batches import DataSettings, Source
+from layers.loading.settings import validate
 
 
 def with_normalizing(project: ProjectFiles) -> ProjectFiles:

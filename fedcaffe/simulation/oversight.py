@@ -9,7 +9,7 @@ from fedcaffe.errors import RunError
 from fedcaffe.methods.defences.indicator import Indicator
 from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.state import SERVER, Outcome, ServerState
-from layers.settings import InputError
+from layers.loading.settings import InputError
 from layers.user_code.hidden_state import Watch
 
 _HIDDEN = "hidden state"

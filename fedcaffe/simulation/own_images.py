@@ -14,11 +14,11 @@ from fedcaffe.methods.state import own_copy
 from fedcaffe.nets.schema import copy_of
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.workload import Workload
-from layers import datasets
-from layers.batches import Examples, Source
-from layers.datasets.arrays import as_floats
-from layers.plugins import calling, overrides
-from layers.settings import InputError
+from layers.data import datasets
+from layers.data.batches import Examples, Source
+from layers.data.datasets.arrays import as_floats
+from layers.loading.plugins import calling, overrides
+from layers.loading.settings import InputError
 
 
 def own_images(project: ProjectFiles, workload: Workload) -> Reserved | None:

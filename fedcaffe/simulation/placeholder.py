@@ -12,7 +12,7 @@ from fedcaffe.nets.graph import MODULE, Graph
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import Spec, require
 from fedcaffe.nets.table import refuse_other_sections
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 
 class Placeholder:

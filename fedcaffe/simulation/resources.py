@@ -13,8 +13,8 @@ from fedcaffe.methods.defences.base import Defence
 from fedcaffe.methods.defences.clustering import DeepSight
 from fedcaffe.methods.defences.similarity import FoolsGold
 from fedcaffe.nets.workload import Workload
-from layers.plugins import is_built_in
-from layers.settings import InputError
+from layers.loading.plugins import is_built_in
+from layers.loading.settings import InputError
 
 USE_LESS = "lower --workers, the cohort, the batch size or the net's size"
 _INTERPRETER_BYTES = 300 * 2**20

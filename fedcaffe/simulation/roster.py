@@ -12,10 +12,10 @@ from fedcaffe.config.experiment import MAX_ROUNDS, ExperimentSettings
 from fedcaffe.engines.tasks import RateDrops, Task
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.workload import Workload
-from layers.batches import ROOT_SET, Examples, TrainingSet
+from layers.data.batches import ROOT_SET, Examples, TrainingSet
 from layers.draws import keyed_random
-from layers.settings import InputError, suggest
-from layers.triggers import WHOLE
+from layers.loading.settings import InputError, suggest
+from layers.poisoning.triggers import WHOLE
 
 _NO_POISON = (
     "attack.attackers: the net has no PoisonDataLayer; to a net with Caffe's own data layers, "

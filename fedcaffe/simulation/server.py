@@ -22,9 +22,9 @@ from fedcaffe.simulation.fitting import as_assignments
 from fedcaffe.simulation.network import EngineNetwork, SharedNetwork
 from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.state import OPTIMIZER, ServerState, Submissions, owner_of
-from layers.batches import Examples
+from layers.data.batches import Examples
 from layers.draws import keyed_random
-from layers.plugins import overrides
+from layers.loading.plugins import overrides
 
 log = logging.getLogger("fedcaffe")
 

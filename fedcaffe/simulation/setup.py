@@ -33,11 +33,11 @@ from fedcaffe.simulation.own_images import own_images, withholding
 from fedcaffe.simulation.resources import worker_count
 from fedcaffe.simulation.roster import Roster
 from fedcaffe.simulation.start import Start, started
-from layers import datasets
-from layers.batches import Examples, Source
+from layers.data import datasets
+from layers.data.batches import Examples, Source
 from layers.draws import following, keyed_seed
-from layers.settings import InputError
-from layers.triggers import WHOLE
+from layers.loading.settings import InputError
+from layers.poisoning.triggers import WHOLE
 
 
 @dataclass(frozen=True)

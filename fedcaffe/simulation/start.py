@@ -17,7 +17,7 @@ from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.subsets import Frozen, checksum_of, frozen_keys
 from fedcaffe.nets.workload import Workload
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 _DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, OSError, ValueError)
 

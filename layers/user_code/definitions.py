@@ -12,7 +12,7 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any, Iterator
 
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 
 def functions_of(defined: Any) -> list[FunctionType]:

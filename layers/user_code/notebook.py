@@ -16,8 +16,8 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from layers import handed
-from layers.settings import InputError
+from layers.loading import python_objects
+from layers.loading.settings import InputError
 from layers.user_code.definitions import functions_of, text_of, values_used_by
 
 _PLAIN = (bool, int, float, str, bytes, type(None))
@@ -111,7 +111,7 @@ class _Module:
         if _is_literal(value):
             return repr(value)
         try:
-            content = base64.b64encode(handed.dumps(value)).decode()
+            content = base64.b64encode(python_objects.dumps(value)).decode()
         except Exception as error:
             raise InputError(
                 f"your code uses {name}, which cannot be copied ({error!r})"

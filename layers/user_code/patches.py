@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from weakref import WeakKeyDictionary
 
-from layers.settings import InputError
+from layers.loading.settings import InputError
 from layers.user_code import syntax
 
 _first_seen: WeakKeyDictionary[ModuleType, bytes] = WeakKeyDictionary()

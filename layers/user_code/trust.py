@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Iterable, Iterator
 
 from layers.cache_folder import cache_folder
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 _granted = [False]
 _known: set[Path] = set()

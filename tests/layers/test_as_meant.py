@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 import fedcaffe
-from layers import InputError, datasets
-from layers.datasets.table_settings import TableSettings
+from layers import InputError
+from layers.data import datasets
+from layers.data.datasets.table_settings import TableSettings
 from tests.support import ENGINE, Case, each, final_weights, tiny_arrays
 
 ARRAYS = tiny_arrays()

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from layers import InputError, datasets
-from layers.datasets import cifar, idx, npz
+from layers import InputError
+from layers.data import datasets
+from layers.data.datasets import cifar, idx, npz
 from tests.support import ROOT, Case, tiny_arrays
 
 

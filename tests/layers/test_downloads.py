@@ -12,9 +12,9 @@ import threading
 from pathlib import Path
 from unittest import mock
 
-from layers import datasets
-from layers.datasets import download
-from layers.datasets.known import KNOWN
+from layers.data import datasets
+from layers.data.datasets import download
+from layers.data.datasets.known import KNOWN
 from tests.layers.test_datasets import DataCase, write_cifar
 from tests.support import tiny_arrays
 

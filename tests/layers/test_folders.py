@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from layers import InputError, datasets
-from layers.triggers import Blend, Patch
+from layers import InputError
+from layers.data import datasets
+from layers.poisoning.triggers import Blend, Patch
 from tests.layers.test_datasets import DataCase
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layers import InputError, dirichlet_partition, equal_partition
-from layers.partition import DBA, Classes, Quantity
+from layers.data.partition import DBA, Classes, Quantity
 from tests.support import Case
 
 seeds = st.integers(0, 2**32 - 1)

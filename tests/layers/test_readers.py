@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image
 from scipy.io import savemat
 
-from layers import datasets
-from layers.datasets import idx
-from layers.datasets.known import KNOWN
+from layers.data import datasets
+from layers.data.datasets import idx
+from layers.data.datasets.known import KNOWN
 from tests.layers.test_datasets import DataCase, idx_bytes
 from tests.support import tiny_arrays
 

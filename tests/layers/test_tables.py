@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from layers import InputError, datasets
-from layers.datasets.table_settings import TableSettings
+from layers import InputError
+from layers.data import datasets
+from layers.data.datasets.table_settings import TableSettings
 from tests.support import Case
 
 TEXT = """\

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from layers import InputError
-from layers.poison import PoisonSettings
-from layers.settings import validate
+from layers.loading.settings import validate
+from layers.poisoning.poison import PoisonSettings
 from tests.support import Case
 
 GREY = np.full((1, 3, 6, 6), 0.5, np.float32)

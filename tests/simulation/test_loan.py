@@ -13,7 +13,7 @@ import fedcaffe
 from fedcaffe.runs.files import read_table
 from fedcaffe.simulation.attack import Attackers
 from fedcaffe.simulation.state import ServerState
-from layers import datasets
+from layers.data import datasets
 from tests.simulation.test_reference import FLAT, write_flat
 from tests.support import Case, final_weights
 

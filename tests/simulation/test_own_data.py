@@ -10,7 +10,8 @@ from PIL import Image
 import fedcaffe
 from fedcaffe.engines.tasks import Request
 from fedcaffe.simulation.network import EngineNetwork
-from layers import datasets, handed
+from layers.data import datasets
+from layers.loading import python_objects
 from tests.support import Case, caffe, final_weights, tiny_arrays
 
 DENSE = 'layer { name: "fc" type: "InnerProduct" bottom: "data" top: "fc" inner_product_param { num_output: 4 weight_filler { type: "xavier" } } }\n'
@@ -92,7 +93,7 @@ class Functions(Case):
             rows = np.split(np.random.permutation(60), 2)[split == "test"]  # noqa: NPY002
             return rows[:, None] * 1.0, rows % 4
 
-        arrays = datasets.load(handed.name_of(halves, {})).arrays
+        arrays = datasets.load(python_objects.name_of(halves, {})).arrays
         self.assertEqual(len(np.union1d(arrays.train_images, arrays.test_images)), 60)
 
     def test_bad_functions_are_refused_before_any_work(self):

@@ -71,7 +71,7 @@ class PluginCase(Case):
         base, arguments, key = KINDS[method]
         self.write(
             "mine.py",
-            "import sys, numpy as np, fedcaffe, layers\nfrom layers.triggers import Stamp\n"
+            "import sys, numpy as np, fedcaffe, layers\nfrom layers.poisoning.triggers import Stamp\n"
             f"calls = []\nclass Mine({base}):\n    {attributes}\n"
             f"    def {method}(self, {arguments}):\n{textwrap.indent(body, ' ' * 8)}\n",
         )

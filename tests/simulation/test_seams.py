@@ -131,7 +131,7 @@ class Adversaries(Case):
             "mine.py",
             """
             import fedcaffe
-            from layers.triggers import Pixels
+            from layers.poisoning.triggers import Pixels
 
             class Moved(fedcaffe.Adversary):
                 def trigger(self, state):

@@ -12,7 +12,7 @@ import numpy as np
 from fedcaffe.engines.torch_files import is_safetensors, load_arrays
 from fedcaffe.nets.caffemodel import Blobs
 from fedcaffe.nets.weights import Layout
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 _SIGNATURES = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _CONTAINERS = ("state_dict", "model_state_dict", "model", "net")

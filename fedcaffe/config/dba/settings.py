@@ -13,8 +13,8 @@ from fedcaffe.config import feed, presets
 from fedcaffe.config.dba import checkpoints
 from fedcaffe.config.overrides import nested
 from fedcaffe.nets.prototxt import NetFile
-from layers.settings import InputError, suggest
-from layers.yaml_text import read_mapping
+from layers.loading.settings import InputError, suggest
+from layers.loading.yaml_text import read_mapping
 
 IGNORE_KEYS = "ignore_keys"
 

@@ -15,7 +15,7 @@ from fedcaffe.engines.tasks import Inspection, Request, Task, Trained
 from fedcaffe.nets.graph import blob_name
 from fedcaffe.nets.schema import TEST
 from fedcaffe.nets.workload import Workload
-from layers.batches import Source
+from layers.data.batches import Source
 from layers.user_code.layer_state import LayerState
 
 

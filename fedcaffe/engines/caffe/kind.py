@@ -17,7 +17,7 @@ from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.workload import Workload
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 
 class RealCaffe(EngineKind):

@@ -13,8 +13,8 @@ from fedcaffe.nets.prototxt import to_text
 from fedcaffe.nets.schema import Message, pb
 from fedcaffe.nets.spec import BlobSpec, Spec
 from fedcaffe.nets.table import refuse_other_sections
-from layers.plugins import load_class
-from layers.settings import InputError
+from layers.loading.plugins import load_class
+from layers.loading.settings import InputError
 
 
 def load_net(caffe: Any, net: Message, phase: int) -> Any:

@@ -8,8 +8,8 @@ from typing import Any, List, Sequence
 
 import numpy as np
 
-from layers.plugins import load_class
-from layers.settings import InputError
+from layers.loading.plugins import load_class
+from layers.loading.settings import InputError
 
 
 class Blob:

@@ -19,7 +19,7 @@ from fedcaffe.engines.tasks import Request
 from fedcaffe.nets.graph import Node
 from fedcaffe.nets.schema import TEST
 from fedcaffe.nets.workload import Workload
-from layers.poison import Poisoner, PoisonSettings, stamped
+from layers.poisoning.poison import Poisoner, PoisonSettings, stamped
 
 _Stamp = Optional[tuple[Optional[Box], Tensor, Tensor]]
 

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from layers.batches import DataSettings, Source
-from layers.poison import Poisoner
+from layers.data.batches import DataSettings, Source
+from layers.poisoning.poison import Poisoner
 
 
 class DeviceData:

@@ -18,7 +18,7 @@ from fedcaffe.engines.tasks import Inspection
 from fedcaffe.nets.graph import MODULE
 from fedcaffe.nets.schema import TEST
 from fedcaffe.nets.workload import Workload
-from layers.poison import Poisoner
+from layers.poisoning.poison import Poisoner
 
 
 class Inspector:

@@ -15,7 +15,7 @@ from fedcaffe.engines.tasks import Task
 from fedcaffe.methods.training import Batch, Hook
 from fedcaffe.nets.schema import TRAIN
 from fedcaffe.nets.workload import Workload
-from layers.poison import Poisoner, stamped
+from layers.poisoning.poison import Poisoner, stamped
 
 _READ_BY_ROW = ("BatchNorm", "Dropout", "SoftmaxWithLoss", "EuclideanLoss")
 

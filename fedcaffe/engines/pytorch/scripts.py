@@ -9,7 +9,7 @@ import numpy as np
 
 from fedcaffe.engines.tasks import RATE_DROP, Task
 from fedcaffe.nets.solver import Rule
-from layers.batches import Source
+from layers.data.batches import Source
 
 
 class BatchPlan(NamedTuple):

@@ -27,7 +27,7 @@ from fedcaffe.runs.files import default_folder, is_vacant, locked, write_atomica
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.report.standings import Standings
 from fedcaffe.runs.results import Result
-from layers import datasets
+from layers.data import datasets
 from layers.user_code.trust import trusting
 
 log = logging.getLogger("fedcaffe")

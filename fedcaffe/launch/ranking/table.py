@@ -22,7 +22,7 @@ from fedcaffe.runs.resolved import digest, flat_settings
 from fedcaffe.runs.results import AttackKind, Result, read_results, write_results
 from fedcaffe.simulation.fitting import lacks_fixed_cohort
 from fedcaffe.simulation.setup import Simulation, prepare
-from layers.settings import InputError
+from layers.loading.settings import InputError
 from layers.user_code.reads import changed_files
 
 _CHOICES = {"defence": "defence", "attack": "attack.method"}

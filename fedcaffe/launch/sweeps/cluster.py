@@ -27,9 +27,9 @@ from fedcaffe.runs.files import LOCK, write_atomically
 from fedcaffe.runs.reader import FINAL, REPORT, UPDATES, Run
 from fedcaffe.runs.writer import drop_set_aside, set_aside
 from fedcaffe.version import __version__
-from layers.datasets import Dataset, cache
-from layers.datasets.arrays import SplitArrays
-from layers.settings import InputError
+from layers.data.datasets import Dataset, cache
+from layers.data.datasets.arrays import SplitArrays
+from layers.loading.settings import InputError
 
 log = logging.getLogger("fedcaffe")
 

@@ -18,8 +18,8 @@ from fedcaffe.config.overrides import laid_over, merge, nested
 from fedcaffe.config.project import Data, ProjectFiles, read_project
 from fedcaffe.config.recorded import Recorded
 from fedcaffe.simulation.fitting import lacks_fixed_cohort
-from layers.settings import InputError, Settings, validate
-from layers.yaml_text import read_mapping
+from layers.loading.settings import InputError, Settings, validate
+from layers.loading.yaml_text import read_mapping
 
 MAX_RUNS = 10_000
 AXES = ("defence", "attack")

@@ -18,8 +18,8 @@ from fedcaffe.launch.driver import advance, finish
 from fedcaffe.runs.resolved import stored_project
 from fedcaffe.runs.writer import open_run
 from fedcaffe.simulation.setup import prepare
-from layers import handed
-from layers.settings import InputError
+from layers.loading import python_objects
+from layers.loading.settings import InputError
 from layers.user_code import trust
 
 
@@ -67,7 +67,7 @@ class Runner:
         """Advance the job for about that long, or that far, and say whether it is done."""
         trust.accept(job.vouchers)
         if job.model:
-            handed.unpack(*job.model)
+            python_objects.unpack(*job.model)
         data = data or job.data
         engine = Engine(engine_name, gpus, workers=1, sharers=self._gpu_sharers)
         with engine, ExitStack() as stack:

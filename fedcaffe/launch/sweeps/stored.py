@@ -9,7 +9,7 @@ from fedcaffe.config.formats import INFO
 from fedcaffe.nets.spec import require
 from fedcaffe.runs.files import as_frame, read_table
 from fedcaffe.runs.reader import Run
-from layers.settings import suggest
+from layers.loading.settings import suggest
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -32,8 +32,9 @@ from fedcaffe.runs.writer import open_run
 from fedcaffe.simulation.fitting import NEEDS_FIXED_COHORT
 from fedcaffe.simulation.resources import needs, worker_count
 from fedcaffe.simulation.setup import Simulation, prepare
-from layers import datasets, handed
-from layers.settings import InputError
+from layers.data import datasets
+from layers.loading import python_objects
+from layers.loading.settings import InputError
 from layers.user_code.trust import trusting, vouchers
 
 log = logging.getLogger("fedcaffe")
@@ -267,6 +268,6 @@ def _job(simulations: dict[Path, Simulation], folders: list[Path], until: int | 
     is_shared = len(set(simulation.checksums().values())) == 1
     is_made = is_shared and datasets.is_function(source.settings.dataset)
     data = source.dataset.folder if is_made else None
-    packed = (model.name, handed.packed(model.name)) if model else None
+    packed = (model.name, python_objects.packed(model.name)) if model else None
     code_folders = simulation.project.code.folders
     return Job(tuple(folders), until, packed, data, vouchers=vouchers(), code_folders=code_folders)

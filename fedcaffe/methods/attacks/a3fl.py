@@ -12,8 +12,8 @@ from fedcaffe.methods.attacks.learned_stamps import LearnedStamp, drawn, shuffle
 from fedcaffe.methods.matrix import cosines, gram
 from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.weights import Layout
-from layers.batches import Examples
-from layers.triggers import Stamp
+from layers.data.batches import Examples
+from layers.poisoning.triggers import Stamp
 
 
 class A3FL(LearnedStamp):

@@ -10,7 +10,7 @@ from fedcaffe.methods.attacks.chameleon import Chameleon
 from fedcaffe.methods.attacks.iba import IBA
 from fedcaffe.methods.attacks.natural import EdgeCase, Semantic
 from fedcaffe.methods.state import MethodState
-from layers.triggers import WHOLE
+from layers.poisoning.triggers import WHOLE
 
 
 class Easing(Adversary):

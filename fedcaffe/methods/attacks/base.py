@@ -13,9 +13,9 @@ from fedcaffe.methods.network import Network
 from fedcaffe.methods.state import MethodState
 from fedcaffe.methods.training import Arrays, Training
 from fedcaffe.nets.weights import Layout
-from layers.batches import Examples
-from layers.plugins import Choice
-from layers.triggers import Stamp, Trigger
+from layers.data.batches import Examples
+from layers.loading.plugins import Choice
+from layers.poisoning.triggers import Stamp, Trigger
 
 __all__ = ["Adversary", "Arrays", "AttackContext", "Sending", "Strike", "Training"]
 

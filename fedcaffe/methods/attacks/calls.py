@@ -20,11 +20,11 @@ from fedcaffe.methods.matrix import Matrix, scale_rows
 from fedcaffe.methods.network import as_examples
 from fedcaffe.methods.state import MethodState, as_given, copied, own_copy, storable, with_state
 from fedcaffe.methods.training import Hook, Training
-from layers.batches import Examples
-from layers.plugins import Call, Choice, PluginError, calling, is_built_in, overrides
-from layers.poison import checked_stamp
-from layers.settings import InputError
-from layers.triggers import Stamp, Stamps, Trigger
+from layers.data.batches import Examples
+from layers.loading.plugins import Call, Choice, PluginError, calling, is_built_in, overrides
+from layers.loading.settings import InputError
+from layers.poisoning.poison import checked_stamp
+from layers.poisoning.triggers import Stamp, Stamps, Trigger
 
 RowMasks = Sequence[np.ndarray]
 """A mask of the strikers, then one of the honest participants."""

@@ -12,8 +12,8 @@ from fedcaffe.methods.attacks.learned_stamps import LearnedStamp, shuffled, slop
 from fedcaffe.methods.matrix import clip_factors, ratio
 from fedcaffe.methods.state import MethodState
 from fedcaffe.methods.training import Arrays, Training, safe_norm
-from layers.settings import InputError
-from layers.triggers import Stamp
+from layers.loading.settings import InputError
+from layers.poisoning.triggers import Stamp
 
 
 class Cerberus(LearnedStamp):

@@ -12,8 +12,8 @@ from fedcaffe.methods.attacks.base import POISONING, Adversary, AttackContext, P
 from fedcaffe.methods.attacks.learned_stamps import shuffled
 from fedcaffe.methods.attacks.sending import Plain
 from fedcaffe.methods.state import MethodState
-from layers.settings import InputError
-from layers.triggers import Trigger
+from layers.loading.settings import InputError
+from layers.poisoning.triggers import Trigger
 
 _GENERATOR = "generator."
 _BATCH = 64

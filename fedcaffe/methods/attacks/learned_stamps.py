@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 from fedcaffe.methods.attacks.base import Adversary, AttackContext, Preview
 from fedcaffe.methods.network import Network
 from fedcaffe.methods.state import MethodState
-from layers.settings import InputError
-from layers.triggers import WHOLE, Stamp, StampTrigger, Trigger
+from layers.loading.settings import InputError
+from layers.poisoning.triggers import WHOLE, Stamp, StampTrigger, Trigger
 
 
 class LearnedStamp(Adversary):

@@ -17,7 +17,7 @@ from fedcaffe.methods.attacks.base import (
 )
 from fedcaffe.methods.matrix import gram, norms, squared_distances
 from fedcaffe.methods.state import MethodState
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 _UNMARKED = {**POISONING, "layers.poison.trigger": "label_flip", "layers.poison.per_batch": 0}
 _MOST_COMPARED = 2000

@@ -10,7 +10,7 @@ import numpy as np
 from fedcaffe.methods.state import MethodState
 from fedcaffe.methods.training import Prepared
 from fedcaffe.nets.weights import Layout
-from layers.plugins import Choice
+from layers.loading.plugins import Choice
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from fedcaffe.methods.clients.base import Client, ClientContext, Phase
 from fedcaffe.methods.state import MethodState, as_model, copied, own_copy, storable
 from fedcaffe.methods.training import are_prepared
 from fedcaffe.nets.weights import Layout
-from layers.plugins import Call, calling, overrides
-from layers.settings import suggest
+from layers.loading.plugins import Call, calling, overrides
+from layers.loading.settings import suggest
 
 
 def keeps_state(client: Client) -> bool:

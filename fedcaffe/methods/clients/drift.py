@@ -11,7 +11,7 @@ from fedcaffe.methods.clients.base import Client, ClientContext, Phase
 from fedcaffe.methods.state import MethodState
 from fedcaffe.methods.training import Arrays, Proximal, Training
 from fedcaffe.nets.weights import Layout
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 
 class FedProx(Client):

@@ -12,7 +12,7 @@ from fedcaffe.methods.clients.drift import Shifted
 from fedcaffe.methods.state import MethodState
 from fedcaffe.methods.training import Arrays, Prepared, Proximal, Training
 from fedcaffe.nets.weights import Layout
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 
 class FedBN(Client):

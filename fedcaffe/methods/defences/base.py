@@ -26,9 +26,9 @@ from fedcaffe.methods.state import MethodState
 from fedcaffe.methods.training import Arrays, Training
 from fedcaffe.methods.updates import Updates
 from fedcaffe.nets.weights import Layout
-from layers.batches import Examples
-from layers.plugins import Choice
-from layers.settings import InputError
+from layers.data.batches import Examples
+from layers.loading.plugins import Choice
+from layers.loading.settings import InputError
 
 Aggregate = Tuple[np.ndarray, np.ndarray, MethodState]
 T = TypeVar("T", bound="Tolerating")

@@ -10,7 +10,7 @@ from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodSt
 from fedcaffe.methods.matrix import Matrix, norms
 from fedcaffe.methods.state import as_given, as_model, copied, own_copy, storable, with_state
 from fedcaffe.methods.training import Hook, are_prepared
-from layers.plugins import calling, is_built_in
+from layers.loading.plugins import calling, is_built_in
 
 _HUGE = 1e15
 """Beyond this norm, float32 may overflow in a defence that has no fault."""

@@ -26,7 +26,7 @@ from fedcaffe.methods.matrix import (
 )
 from fedcaffe.nets.logits import log_softmax
 from fedcaffe.nets.weights import Layout
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 _OUTLIER = -1
 

@@ -12,7 +12,7 @@ from scipy.special import softmax
 from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState
 from fedcaffe.methods.matrix import combine, gram, ratio, squared_distances
 from fedcaffe.nets.weights import Layout
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 
 class FLARE(Defence):

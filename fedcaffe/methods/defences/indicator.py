@@ -12,11 +12,11 @@ from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodSt
 from fedcaffe.methods.matrix import combine, ratio
 from fedcaffe.methods.training import Arrays, Prepared, Training, paced, safe_norm
 from fedcaffe.nets.logits import predictions
-from layers import datasets
-from layers.batches import Examples
-from layers.datasets.arrays import as_floats
+from layers.data import datasets
+from layers.data.batches import Examples
+from layers.data.datasets.arrays import as_floats
 from layers.draws import keyed_random
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 _RATE_FALL = 0.8
 

@@ -25,7 +25,7 @@ from fedcaffe.methods.matrix import (
     ratio,
     sign_sums,
 )
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 
 class AlignIns(Defence):

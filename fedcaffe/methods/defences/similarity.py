@@ -9,7 +9,7 @@ import numpy as np
 from fedcaffe.methods.defences.base import Aggregate, Context, Defence, MethodState
 from fedcaffe.methods.matrix import combine, cosines, gram, norms, on_host, products_with, ratio
 from fedcaffe.nets.weights import Layout
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 
 class FoolsGold(Defence):

@@ -12,8 +12,8 @@ from fedcaffe.methods.defences.base import Context, Defence, Mixing
 from fedcaffe.methods.matrix import Matrix, on_host
 from fedcaffe.methods.state import MethodState
 from fedcaffe.methods.updates import Updates
-from layers.plugins import calling
-from layers.settings import InputError
+from layers.loading.plugins import calling
+from layers.loading.settings import InputError
 
 
 class Verdict(NamedTuple):

@@ -15,8 +15,8 @@ from fedcaffe.simulation.attack import current_trigger
 from fedcaffe.simulation.network import EngineNetwork
 from fedcaffe.simulation.setup import Simulation
 from fedcaffe.simulation.state import ADVERSARY, ServerState
-from layers.poison import Poisoner, PoisonSettings
-from layers.triggers import WHOLE
+from layers.poisoning.poison import Poisoner, PoisonSettings
+from layers.poisoning.triggers import WHOLE
 
 _FILE = "exhibits.npz"
 _IMAGES = 3

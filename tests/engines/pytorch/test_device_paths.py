@@ -24,7 +24,7 @@ from fedcaffe.methods.training import Hook, Training
 from fedcaffe.simulation import cohort
 from fedcaffe.simulation.round import run_round
 from fedcaffe.simulation.state import ServerState
-from layers.triggers import Stamp, Stamps
+from layers.poisoning.triggers import Stamp, Stamps
 from tests.engines.agreement.cases import layer
 from tests.engines.agreement.test_agreement import small_resnet
 from tests.engines.test_training import before_the_classifier

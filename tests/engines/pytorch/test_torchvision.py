@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from layers import datasets
+from layers.data import datasets
 from tests.engines.pytorch.test_modules import ModuleCase
 from tests.engines.pytorch.vision import torchvision
 from tests.layers.test_readers import signs, write_gtsrb, write_svhn

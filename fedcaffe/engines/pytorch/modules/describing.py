@@ -30,9 +30,9 @@ from fedcaffe.nets.architecture import (
 )
 from fedcaffe.nets.graph import MODULE, Node, Param
 from fedcaffe.nets.spec import BlobSpec
-from layers import handed
-from layers.plugins import raised
-from layers.settings import InputError
+from layers.loading import python_objects
+from layers.loading.plugins import raised
+from layers.loading.settings import InputError
 from layers.user_code.study import active_code
 
 
@@ -42,7 +42,7 @@ def describe(request: ModuleRequest) -> Architecture:
         code.need()
     try:
         with devices.isolated():
-            copies = Copies(Recipe(request, handed.packed(request.name)))
+            copies = Copies(Recipe(request, python_objects.packed(request.name)))
             doing = f"on images of shape {request.image_shape}, it"
             return _described(copies)
     except InputError as error:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 SOFTMAX = (F.softmax, torch.softmax, Tensor.softmax)
 

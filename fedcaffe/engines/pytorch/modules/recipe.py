@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from fedcaffe.nets.architecture import ModuleRequest
 from fedcaffe.nets.spec import require
-from layers import handed
 from layers.draws import following
-from layers.plugins import load_callable
+from layers.loading import python_objects
+from layers.loading.plugins import load_callable
 
 SAMPLE_ROWS = 4
 
@@ -78,7 +78,7 @@ def _saved(module: nn.Module) -> bytes | None:
     if has_gradient_hooks(module):
         return None
     stream = io.BytesIO()
-    pickling: Any = handed
+    pickling: Any = python_objects
     try:
         torch.save(module, stream, pickle_module=pickling, pickle_protocol=pickle.HIGHEST_PROTOCOL)
         torch.load(io.BytesIO(stream.getvalue()), weights_only=False)

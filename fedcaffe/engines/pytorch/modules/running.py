@@ -19,7 +19,7 @@ from fedcaffe.errors import RunError
 from fedcaffe.nets.architecture import Stored
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.graph import Node
-from layers.plugins import raised
+from layers.loading.plugins import raised
 
 
 class Tap(NamedTuple):

@@ -15,7 +15,7 @@ from fedcaffe.engines.pytorch.stand_in import io, net_spec
 from fedcaffe.engines.pytorch.stand_in.net_spec import NetSpec, layers, params, to_proto
 from fedcaffe.nets.schema import TEST, TRAIN, pb
 from fedcaffe.nets.table import LAYER_TYPES
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 if find_spec("torch"):  # Beside real Caffe there may be none, and `install` must still work.
     from fedcaffe.engines.pytorch.stand_in.mode import (

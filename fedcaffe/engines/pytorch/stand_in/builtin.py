@@ -14,7 +14,7 @@ from fedcaffe.engines.pytorch.stand_in import mode
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.table import describe
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 # Caffe's backward pass of these reads the blobs as they are now, and nothing of the forward pass.
 _WITHOUT_MEMORY = (

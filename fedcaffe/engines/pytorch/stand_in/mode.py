@@ -3,7 +3,7 @@
 import torch
 
 from fedcaffe.engines.pytorch import devices
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 _choice = {"gpu": 0, "on_gpu": False}
 

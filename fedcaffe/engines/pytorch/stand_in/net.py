@@ -19,7 +19,7 @@ from fedcaffe.nets.prototxt import NetFile, read_net
 from fedcaffe.nets.schema import Message, pb
 from fedcaffe.nets.spec import BlobSpec, require
 from fedcaffe.nets.table import refuse_other_sections
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 
 @dataclass

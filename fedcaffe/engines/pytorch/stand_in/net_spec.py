@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Iterable, Mapping
 
 from fedcaffe.nets.schema import Message, is_repeated, pb
-from layers.settings import suggest
+from layers.loading.settings import suggest
 
 _SECTIONS = {
     field.message_type.name.replace("Parameter", ""): field.name

@@ -7,7 +7,7 @@ from collections import Counter
 from fedcaffe.nets.graph import Wiring, with_phase
 from fedcaffe.nets.prototxt import NetFile
 from fedcaffe.nets.schema import Message, pb
-from layers.settings import InputError
+from layers.loading.settings import InputError
 
 
 def with_splits(net: NetFile) -> list[tuple[Message, str]]:

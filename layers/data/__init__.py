@@ -1,0 +1,1 @@
+"""Reads data sets, deals them out to participants, and serves their batches."""

@@ -1,0 +1,1 @@
+"""Settings, and the plug-ins and objects that they name."""

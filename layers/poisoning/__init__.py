@@ -1,0 +1,1 @@
+"""Triggers, and how they are drawn on a batch."""
