@@ -7,13 +7,13 @@ from typing import NoReturn, Sequence
 import numpy as np
 import torch
 
-from fedcaffe.engines.pytorch import devices, matrices
-from fedcaffe.engines.pytorch.evaluation import Evaluator
-from fedcaffe.engines.pytorch.inspection import Inspector
+from fedcaffe.engines.pytorch.device import devices, matrices
 from fedcaffe.engines.pytorch.kernels import buffers
-from fedcaffe.engines.pytorch.lanes import Lanes
-from fedcaffe.engines.pytorch.learner import Finished
-from fedcaffe.engines.pytorch.training import Trainer
+from fedcaffe.engines.pytorch.scoring.evaluation import Evaluator
+from fedcaffe.engines.pytorch.scoring.inspection import Inspector
+from fedcaffe.engines.pytorch.training.lanes import Lanes
+from fedcaffe.engines.pytorch.training.learner import Finished
+from fedcaffe.engines.pytorch.training.trainer import Trainer
 from fedcaffe.engines.tasks import Inspection, Request, Task, Trained
 from fedcaffe.errors import RunError
 from fedcaffe.nets.workload import Workload

@@ -51,14 +51,15 @@ class PyTorch(EngineKind):
         return Local(factory) if alone and availability.real_caffe() is None else Child(factory)
 
     def start(self, exits: ExitStack) -> Any:
-        from fedcaffe.engines.pytorch import devices, stand_in
+        from fedcaffe.engines.pytorch import stand_in
+        from fedcaffe.engines.pytorch.device import devices
 
         stand_in.install(force=True)
         exits.enter_context(devices.own_defaults())
         return stand_in
 
     def isolated(self) -> ContextManager[Any]:
-        from fedcaffe.engines.pytorch import devices
+        from fedcaffe.engines.pytorch.device import devices
 
         return devices.isolated()
 
@@ -68,13 +69,13 @@ class PyTorch(EngineKind):
         return str(torch.__version__)
 
     def count_gpus(self) -> int:
-        from fedcaffe.engines.pytorch import devices
+        from fedcaffe.engines.pytorch.device import devices
 
         return devices.gpu_count()
 
     def backend(self, workload: Workload, place: Place, exits: ExitStack) -> Backend:
-        from fedcaffe.engines.pytorch import devices
         from fedcaffe.engines.pytorch.backend import TorchBackend
+        from fedcaffe.engines.pytorch.device import devices
 
         device = exits.enter_context(devices.selected(place.gpu, place.sharers))
         return TorchBackend(workload, device)

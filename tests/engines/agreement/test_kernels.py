@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from fedcaffe.engines.pytorch import fusion
+from fedcaffe.engines.pytorch.graph import fusion
 from tests.engines.agreement.cases import layer
 from tests.engines.agreement.test_agreement import AgreementCase
 

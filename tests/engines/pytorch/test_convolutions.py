@@ -8,7 +8,7 @@ import itertools
 import pytest
 import torch
 
-from fedcaffe.engines.pytorch import ops
+from fedcaffe.engines.pytorch.graph import ops
 from tests.support import Case
 
 

@@ -12,10 +12,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fedcaffe.engines.pytorch import devices, lanes
 from fedcaffe.engines.pytorch.backend import TorchBackend
-from fedcaffe.engines.pytorch.lanes import Lanes
-from fedcaffe.engines.pytorch.packing import Aligned
+from fedcaffe.engines.pytorch.device import devices
+from fedcaffe.engines.pytorch.device.packing import Aligned
+from fedcaffe.engines.pytorch.training import lanes
+from fedcaffe.engines.pytorch.training.lanes import Lanes
 from fedcaffe.engines.tasks import Request
 from fedcaffe.engines.worker import Worker
 from fedcaffe.methods.attacks.training import Distance, Neurotoxin, Projection

@@ -10,11 +10,11 @@ import torch
 
 from fedcaffe.engines import availability
 from fedcaffe.engines.caffe.backend import CaffeBackend
-from fedcaffe.engines.pytorch import ops
 from fedcaffe.engines.pytorch.backend import TorchBackend
-from fedcaffe.engines.pytorch.evaluation import Evaluator
-from fedcaffe.engines.pytorch.lanes import Lanes
-from fedcaffe.engines.pytorch.training import Trainer
+from fedcaffe.engines.pytorch.graph import ops
+from fedcaffe.engines.pytorch.scoring.evaluation import Evaluator
+from fedcaffe.engines.pytorch.training.lanes import Lanes
+from fedcaffe.engines.pytorch.training.trainer import Trainer
 from fedcaffe.engines.tasks import Request
 from fedcaffe.methods.attacks.training import Distance, Neurotoxin, Projection
 from fedcaffe.methods.training import Hook

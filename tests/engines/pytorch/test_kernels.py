@@ -14,13 +14,13 @@ import torch
 import torch.nn.functional as F
 
 from fedcaffe.engines import availability
-from fedcaffe.engines.pytorch.devices import Target
+from fedcaffe.engines.pytorch.device.devices import Target
+from fedcaffe.engines.pytorch.graph.rewrite import optimized
 from fedcaffe.engines.pytorch.kernels import buffers, compiler
 from fedcaffe.engines.pytorch.kernels.convolution import Layer, convolve
 from fedcaffe.engines.pytorch.kernels.normalization import Norm
 from fedcaffe.engines.pytorch.kernels.plans import Plan
 from fedcaffe.engines.pytorch.kernels.pooling import Pool, max_pool
-from fedcaffe.engines.pytorch.rewrite import optimized
 from fedcaffe.engines.tasks import Inspection
 from fedcaffe.nets.resnet import resnet
 from tests.engines.agreement import cases

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Mapping
 
-from fedcaffe.engines.pytorch import devices
+from fedcaffe.engines.pytorch.device import devices
 from fedcaffe.engines.pytorch.modules import survey
 from fedcaffe.engines.pytorch.modules.classifier import Classifier, classifier_of
 from fedcaffe.engines.pytorch.modules.equivalents import Untraceable

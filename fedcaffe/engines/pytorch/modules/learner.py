@@ -7,10 +7,10 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from fedcaffe.engines.pytorch.devices import Target
-from fedcaffe.engines.pytorch.learner import Learner
+from fedcaffe.engines.pytorch.device.devices import Target
+from fedcaffe.engines.pytorch.device.packing import Packing
 from fedcaffe.engines.pytorch.modules.running import Runner
-from fedcaffe.engines.pytorch.packing import Packing
+from fedcaffe.engines.pytorch.training.learner import Learner
 from fedcaffe.engines.tasks import Task
 from fedcaffe.nets.solver import Rule
 

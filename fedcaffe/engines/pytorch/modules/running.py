@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, float32, nn
 
-from fedcaffe.engines.pytorch import devices
+from fedcaffe.engines.pytorch.device import devices
 from fedcaffe.engines.pytorch.modules.classifier import PRODUCTS
 from fedcaffe.engines.pytorch.modules.federating import is_idle_counter
 from fedcaffe.engines.pytorch.modules.outputs import Calls, Reading

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from fedcaffe.engines.pytorch import ops
+from fedcaffe.engines.pytorch.graph import ops
 from fedcaffe.engines.pytorch.modules import equivalents
 from fedcaffe.engines.pytorch.modules.equivalents import FLATTEN, SAME, Layer, Untraceable
 from fedcaffe.engines.pytorch.modules.outputs import Call, Calls, Reading

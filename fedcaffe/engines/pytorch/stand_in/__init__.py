@@ -10,7 +10,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
-from fedcaffe.engines.pytorch.blobs import Layer
+from fedcaffe.engines.pytorch.graph.blobs import Layer
 from fedcaffe.engines.pytorch.stand_in import io, net_spec
 from fedcaffe.engines.pytorch.stand_in.net_spec import NetSpec, layers, params, to_proto
 from fedcaffe.nets.schema import TEST, TRAIN, pb

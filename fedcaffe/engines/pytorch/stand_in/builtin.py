@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcaffe.engines.pytorch import devices, ops
-from fedcaffe.engines.pytorch.blobs import Blob, BlobVec, Layer
+from fedcaffe.engines.pytorch.device import devices
+from fedcaffe.engines.pytorch.graph import ops
+from fedcaffe.engines.pytorch.graph.blobs import Blob, BlobVec, Layer
 from fedcaffe.engines.pytorch.stand_in import mode
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import require

@@ -2,7 +2,7 @@
 
 import torch
 
-from fedcaffe.engines.pytorch import devices
+from fedcaffe.engines.pytorch.device import devices
 from layers.loading.settings import InputError
 
 _choice = {"gpu": 0, "on_gpu": False}

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
-from fedcaffe.engines.pytorch.blobs import Blob, python_layer
+from fedcaffe.engines.pytorch.graph.blobs import Blob, python_layer
 from fedcaffe.engines.pytorch.stand_in.builtin import BuiltinLayer
 from fedcaffe.engines.pytorch.stand_in.splits import with_splits
 from fedcaffe.nets import caffemodel

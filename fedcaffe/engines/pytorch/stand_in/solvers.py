@@ -8,7 +8,7 @@ from typing import Callable
 import torch
 
 from fedcaffe.engines.pytorch.stand_in.net import Net
-from fedcaffe.engines.pytorch.update import clip_factor, new_history, take_step
+from fedcaffe.engines.pytorch.training.update import clip_factor, new_history, take_step
 from fedcaffe.nets.caffemodel import blob_values, fill_blob
 from fedcaffe.nets.schema import TEST, TRAIN, copy_of, enum_name, pb
 from fedcaffe.nets.solver import Rule, read_solver, solver_nets

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcaffe.engines.pytorch.devices import Target, upload
-from fedcaffe.engines.pytorch.feeding import DeviceData, draw_on_host
-from fedcaffe.engines.pytorch.program import Program, flowing
+from fedcaffe.engines.pytorch.device.devices import Target, upload
+from fedcaffe.engines.pytorch.device.feeding import DeviceData, draw_on_host
+from fedcaffe.engines.pytorch.graph.program import Program, flowing
 from fedcaffe.engines.tasks import Task
 from fedcaffe.methods.training import Batch, Hook
 from fedcaffe.nets.schema import TRAIN

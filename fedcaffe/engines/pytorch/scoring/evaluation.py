@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcaffe.engines.pytorch import devices, fusion, regions
-from fedcaffe.engines.pytorch.feeding import DeviceData, draw_on_host
-from fedcaffe.engines.pytorch.packing import packing_for
-from fedcaffe.engines.pytorch.program import Program
-from fedcaffe.engines.pytorch.regions import Box, Patch
-from fedcaffe.engines.pytorch.rewrite import evaluation_params
+from fedcaffe.engines.pytorch.device import devices
+from fedcaffe.engines.pytorch.device.feeding import DeviceData, draw_on_host
+from fedcaffe.engines.pytorch.device.packing import packing_for
+from fedcaffe.engines.pytorch.graph import fusion
+from fedcaffe.engines.pytorch.graph.program import Program
+from fedcaffe.engines.pytorch.graph.rewrite import evaluation_params
+from fedcaffe.engines.pytorch.scoring import regions
+from fedcaffe.engines.pytorch.scoring.regions import Box, Patch
 from fedcaffe.engines.tasks import Request
 from fedcaffe.nets.graph import Node
 from fedcaffe.nets.schema import TEST

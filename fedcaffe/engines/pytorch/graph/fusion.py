@@ -12,13 +12,13 @@ from typing import Any, Mapping, Optional, Sequence
 import torch
 from torch import Tensor
 
+from fedcaffe.engines.pytorch.graph.ops import Tensors
+from fedcaffe.engines.pytorch.graph.pairs import is_relu, rewrite_pairs
 from fedcaffe.engines.pytorch.kernels.convolution import Layer, convolve
 from fedcaffe.engines.pytorch.kernels.filters import filters_of
 from fedcaffe.engines.pytorch.kernels.normalization import Norm
 from fedcaffe.engines.pytorch.kernels.plans import FEWEST_CHANNELS, Plan
 from fedcaffe.engines.pytorch.kernels.pooling import Pool, max_pool
-from fedcaffe.engines.pytorch.ops import Tensors
-from fedcaffe.engines.pytorch.pairs import is_relu, rewrite_pairs
 from fedcaffe.nets.graph import Graph, Node
 
 _LARGEST_POOL = 3

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedcaffe.engines.pytorch.graph.ops import Tensors, lowest
 from fedcaffe.engines.pytorch.kernels.pasting import pasted
-from fedcaffe.engines.pytorch.ops import Tensors, lowest
 from fedcaffe.nets.graph import NORMALIZE, Node
 from fedcaffe.nets.table import LAYER_TYPES
 

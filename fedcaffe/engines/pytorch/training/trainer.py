@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcaffe.engines.pytorch import devices
-from fedcaffe.engines.pytorch.devices import upload
-from fedcaffe.engines.pytorch.learner import Finished, Learner, multipliers
+from fedcaffe.engines.pytorch.device import devices
+from fedcaffe.engines.pytorch.device.devices import upload
+from fedcaffe.engines.pytorch.device.packing import packing_for
 from fedcaffe.engines.pytorch.modules.learner import ModuleLearner
-from fedcaffe.engines.pytorch.objective import Objective
-from fedcaffe.engines.pytorch.packing import packing_for
-from fedcaffe.engines.pytorch.scripts import plan_for
+from fedcaffe.engines.pytorch.training.batch_plan import plan_for
+from fedcaffe.engines.pytorch.training.learner import Finished, Learner, multipliers
+from fedcaffe.engines.pytorch.training.objective import Objective
 from fedcaffe.engines.tasks import Task
 from fedcaffe.nets.workload import Workload
 

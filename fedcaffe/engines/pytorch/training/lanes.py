@@ -17,11 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcaffe.engines.pytorch import devices
-from fedcaffe.engines.pytorch.learner import Finished, Learner, multipliers
-from fedcaffe.engines.pytorch.objective import Objective, StampTerms
-from fedcaffe.engines.pytorch.packing import Aligned
-from fedcaffe.engines.pytorch.scripts import BatchPlan, plan_for
+from fedcaffe.engines.pytorch.device import devices
+from fedcaffe.engines.pytorch.device.packing import Aligned
+from fedcaffe.engines.pytorch.training.batch_plan import BatchPlan, plan_for
+from fedcaffe.engines.pytorch.training.learner import Finished, Learner, multipliers
+from fedcaffe.engines.pytorch.training.objective import Objective, StampTerms
 from fedcaffe.engines.tasks import Task
 from fedcaffe.nets.workload import Workload
 

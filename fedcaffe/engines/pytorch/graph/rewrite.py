@@ -8,9 +8,9 @@ from typing import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fedcaffe.engines.pytorch import fusion
-from fedcaffe.engines.pytorch.devices import Target
-from fedcaffe.engines.pytorch.pairs import is_relu, rewrite_pairs
+from fedcaffe.engines.pytorch.device.devices import Target
+from fedcaffe.engines.pytorch.graph import fusion
+from fedcaffe.engines.pytorch.graph.pairs import is_relu, rewrite_pairs
 from fedcaffe.nets.graph import NORMALIZE, Graph, Node
 from fedcaffe.nets.workload import PhaseNet
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcaffe.engines.pytorch import devices
-from fedcaffe.engines.pytorch.feeding import draw_on_host
-from fedcaffe.engines.pytorch.packing import packing_for
-from fedcaffe.engines.pytorch.program import Program
-from fedcaffe.engines.pytorch.rewrite import evaluation_params
+from fedcaffe.engines.pytorch.device import devices
+from fedcaffe.engines.pytorch.device.feeding import draw_on_host
+from fedcaffe.engines.pytorch.device.packing import packing_for
+from fedcaffe.engines.pytorch.graph.program import Program
+from fedcaffe.engines.pytorch.graph.rewrite import evaluation_params
 from fedcaffe.engines.tasks import Inspection
 from fedcaffe.nets.graph import MODULE
 from fedcaffe.nets.schema import TEST

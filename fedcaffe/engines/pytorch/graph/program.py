@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcaffe.engines.pytorch import ops
-from fedcaffe.engines.pytorch.blobs import Blob, python_layer
-from fedcaffe.engines.pytorch.devices import Target
+from fedcaffe.engines.pytorch.device.devices import Target
+from fedcaffe.engines.pytorch.graph import ops
+from fedcaffe.engines.pytorch.graph.blobs import Blob, python_layer
+from fedcaffe.engines.pytorch.graph.rewrite import optimized
 from fedcaffe.engines.pytorch.modules.running import Runner
-from fedcaffe.engines.pytorch.rewrite import optimized
 from fedcaffe.nets.graph import MODULE, Node, blob_name
 from fedcaffe.nets.workload import PhaseNet
 from layers.user_code.layer_state import LayerState

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedcaffe.engines.pytorch.devices import Target, upload
+from fedcaffe.engines.pytorch.device.devices import Target, upload
+from fedcaffe.engines.pytorch.device.packing import Packing
 from fedcaffe.engines.pytorch.kernels.descent import descend
-from fedcaffe.engines.pytorch.packing import Packing
-from fedcaffe.engines.pytorch.update import clip_factor, new_history, take_step
+from fedcaffe.engines.pytorch.training.update import clip_factor, new_history, take_step
 from fedcaffe.engines.tasks import Task
 from fedcaffe.methods.training import Hook
 from fedcaffe.nets.solver import Rule

@@ -1,0 +1,1 @@
+"""The device, and how weights, data and updates lie on it."""

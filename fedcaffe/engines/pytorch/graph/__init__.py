@@ -1,0 +1,1 @@
+"""A net's layers as PyTorch operations, and their rewrites for speed."""

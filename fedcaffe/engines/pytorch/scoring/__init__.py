@@ -1,0 +1,1 @@
+"""Logits, values and gradients of the TEST net."""

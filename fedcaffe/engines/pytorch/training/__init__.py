@@ -1,0 +1,1 @@
+"""Local training, one participant at a time or in lanes."""
