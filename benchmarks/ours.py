@@ -15,10 +15,10 @@ from fedcaffe.engines.availability import real_caffe
 from fedcaffe.engines.engine import Engine
 from fedcaffe.launch.driver import advance
 from fedcaffe.runs.writer import open_run
-from fedcaffe.simulation.evaluation import evaluate
-from fedcaffe.simulation.round import run_round
-from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.state import ServerState
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.evaluation import evaluate
+from fedcaffe.simulation.rounds.round import run_round
+from fedcaffe.simulation.rounds.state import ServerState
 
 
 def rounds(

@@ -11,8 +11,8 @@ from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.machine import cores
 from fedcaffe.nets.workload import PhaseNet
-from fedcaffe.simulation.evaluation import measured_images, measured_parts
-from fedcaffe.simulation.setup import Simulation, prepare
+from fedcaffe.simulation.prepared.setup import Simulation, prepare
+from fedcaffe.simulation.rounds.evaluation import measured_images, measured_parts
 from layers.poisoning.poison import Poisoner
 
 # A full CIFAR round takes peers minutes, so the CPU's is a slice: a participant for each core.

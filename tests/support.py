@@ -19,7 +19,7 @@ from fedcaffe import cli
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.availability import real_caffe
 from fedcaffe.engines.engine import Engine, choose_kind
-from fedcaffe.simulation.setup import prepare
+from fedcaffe.simulation.prepared.setup import prepare
 
 ROOT = Path(__file__).resolve().parent.parent
 ENGINE = choose_kind("auto").name

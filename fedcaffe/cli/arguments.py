@@ -12,7 +12,7 @@ from fedcaffe.cli import commands
 from fedcaffe.engines.engine import ENGINES
 from fedcaffe.errors import RunError
 from fedcaffe.nets.resnet import STAGES, STYLES
-from fedcaffe.simulation.resources import USE_LESS
+from fedcaffe.simulation.prepared.resources import USE_LESS
 from fedcaffe.version import __version__
 from layers.loading.plugins import blame
 from layers.loading.settings import InputError

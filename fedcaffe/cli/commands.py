@@ -25,7 +25,7 @@ from fedcaffe.nets.spec import require
 from fedcaffe.runs import overview
 from fedcaffe.runs.files import csv_bytes, default_folder, is_vacant, write_atomically
 from fedcaffe.runs.reader import Run
-from fedcaffe.simulation.setup import Simulation, prepare
+from fedcaffe.simulation.prepared.setup import Simulation, prepare
 from layers.loading.yaml_text import parse_yaml
 
 log = logging.getLogger("fedcaffe")

@@ -13,8 +13,8 @@ from fedcaffe.methods.network import Network
 from fedcaffe.nets.spec import require
 from fedcaffe.runs import records
 from fedcaffe.runs.reader import PART_COLUMN
-from fedcaffe.simulation.network import EngineNetwork
-from fedcaffe.simulation.setup import Simulation
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.network import EngineNetwork
 
 _NAME = re.compile(r"[^\W\d][\w./@-]*")
 

@@ -26,14 +26,14 @@ from fedcaffe.runs.reader import UNREPAIRED, Run
 from fedcaffe.runs.resolved import SOLVER
 from fedcaffe.runs.resuming import refuse_lost_protocol
 from fedcaffe.runs.writer import RunWriter, drop_set_aside, open_run, save_final
-from fedcaffe.simulation.evaluation import is_due
-from fedcaffe.simulation.oversight import Oversight, hidden_state_of
-from fedcaffe.simulation.repairing import is_repair_due, repaired
-from fedcaffe.simulation.resources import USE_LESS
-from fedcaffe.simulation.round import final_weights, run_round, scores_of
-from fedcaffe.simulation.scores import Scores
-from fedcaffe.simulation.setup import Simulation, prepare
-from fedcaffe.simulation.state import Outcome, ServerState
+from fedcaffe.simulation.prepared.resources import USE_LESS
+from fedcaffe.simulation.prepared.setup import Simulation, prepare
+from fedcaffe.simulation.rounds.evaluation import is_due
+from fedcaffe.simulation.rounds.oversight import Oversight, hidden_state_of
+from fedcaffe.simulation.rounds.repairing import is_repair_due, repaired
+from fedcaffe.simulation.rounds.round import final_weights, run_round, scores_of
+from fedcaffe.simulation.rounds.scores import Scores
+from fedcaffe.simulation.rounds.state import Outcome, ServerState
 from layers.loading.plugins import blame
 from layers.loading.settings import InputError
 from layers.poisoning.triggers import WHOLE

@@ -27,10 +27,10 @@ from fedcaffe.runs.reader import UNREPAIRED, Run
 from fedcaffe.runs.resolved import SOLVER, flat_settings
 from fedcaffe.runs.resuming import require_same_module
 from fedcaffe.runs.writer import save_final
-from fedcaffe.simulation.evaluation import evaluate
-from fedcaffe.simulation.repairing import repaired
-from fedcaffe.simulation.setup import prepare
-from fedcaffe.simulation.state import ADVERSARY
+from fedcaffe.simulation.prepared.setup import prepare
+from fedcaffe.simulation.rounds.evaluation import evaluate
+from fedcaffe.simulation.rounds.repairing import repaired
+from fedcaffe.simulation.rounds.state import ADVERSARY
 from layers.loading.settings import InputError
 from layers.user_code.trust import trusting
 

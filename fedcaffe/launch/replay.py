@@ -22,10 +22,10 @@ from fedcaffe.runs.own_files import require_same_files
 from fedcaffe.runs.reader import UPDATES, Run
 from fedcaffe.runs.records import DEFENCE_HEADER, defence_row
 from fedcaffe.runs.resolved import SOLVER
-from fedcaffe.simulation.attack import Attackers
-from fedcaffe.simulation.server import Server
-from fedcaffe.simulation.setup import Simulation, prepare
-from fedcaffe.simulation.state import ServerState, Submissions
+from fedcaffe.simulation.prepared.setup import Simulation, prepare
+from fedcaffe.simulation.rounds.attack import Attackers
+from fedcaffe.simulation.rounds.server import Server
+from fedcaffe.simulation.rounds.state import ServerState, Submissions
 from layers.loading.plugins import is_built_in, overrides
 from layers.loading.settings import InputError
 

@@ -28,10 +28,10 @@ from fedcaffe.runs.own_files import require_same_files
 from fedcaffe.runs.reader import FINAL, Run
 from fedcaffe.runs.resolved import SOLVER
 from fedcaffe.runs.resuming import require_same_module
-from fedcaffe.simulation import evaluation
-from fedcaffe.simulation.round import final_weights, scores_of
-from fedcaffe.simulation.setup import Simulation, prepare
-from fedcaffe.simulation.state import ADVERSARY
+from fedcaffe.simulation.prepared.setup import Simulation, prepare
+from fedcaffe.simulation.rounds import evaluation
+from fedcaffe.simulation.rounds.round import final_weights, scores_of
+from fedcaffe.simulation.rounds.state import ADVERSARY
 from layers.data import datasets
 from layers.data.datasets.arrays import Names
 from layers.loading.settings import InputError

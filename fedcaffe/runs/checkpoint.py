@@ -17,8 +17,8 @@ from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.subsets import Frozen
 from fedcaffe.runs import participant_files
 from fedcaffe.runs.files import replacing, stored_arrays
-from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.state import OPTIMIZER, ServerState, owner_of
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.state import OPTIMIZER, ServerState, owner_of
 from layers.loading.settings import InputError
 
 CHECKPOINT = "checkpoint.npz"

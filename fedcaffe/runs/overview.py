@@ -23,7 +23,7 @@ from fedcaffe.methods.rates import RATE_SCHEDULES
 from fedcaffe.methods.repairs import REPAIRS
 from fedcaffe.nets.graph import MODULE, blob_name
 from fedcaffe.runs.resolved import flat_settings, is_plain_layer
-from fedcaffe.simulation.setup import Simulation
+from fedcaffe.simulation.prepared.setup import Simulation
 from layers.bilinear import UpsampleSettings
 from layers.data.batches import DataSettings
 from layers.data.datasets import NAMES

@@ -16,7 +16,7 @@ import numpy as np
 
 from fedcaffe.methods.state import MethodState
 from fedcaffe.runs.files import replacing, stored_arrays
-from fedcaffe.simulation.store import Kept, ParticipantStore, Place
+from fedcaffe.simulation.rounds.store import Kept, ParticipantStore, Place
 from layers.loading.settings import InputError
 
 FOLDER = "state"

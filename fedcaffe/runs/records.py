@@ -9,11 +9,11 @@ import numpy as np
 from fedcaffe.methods.clients.calls import is_personal
 from fedcaffe.runs import reference_tables
 from fedcaffe.runs.files import csv_bytes
-from fedcaffe.simulation.aggregation import Decision
-from fedcaffe.simulation.evaluation import measured_parts
-from fedcaffe.simulation.scores import Scores
-from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.state import Outcome, Submissions
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.aggregation import Decision
+from fedcaffe.simulation.rounds.evaluation import measured_parts
+from fedcaffe.simulation.rounds.scores import Scores
+from fedcaffe.simulation.rounds.state import Outcome, Submissions
 from layers.poisoning.triggers import WHOLE
 
 RowsByTable = Dict[str, List[List[Any]]]

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from fedcaffe.simulation.scores import Scores, Tally
-from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.state import Outcome
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.scores import Scores, Tally
+from fedcaffe.simulation.rounds.state import Outcome
 from layers.poisoning.triggers import WHOLE
 
 _TALLY = ["average_loss", "accuracy", "correct_data", "total_data"]

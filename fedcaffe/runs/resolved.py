@@ -29,8 +29,8 @@ from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
 from fedcaffe.nets.workload import PhaseNet
 from fedcaffe.runs.checkpoint import frozen_file
 from fedcaffe.runs.own_files import module_checksums, own_modules
-from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.start import frozen_file_of
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.prepared.start import frozen_file_of
 from layers.data.batches import DataSettings
 from layers.loading.settings import Settings, validate
 from layers.poisoning.poison import PoisonSettings

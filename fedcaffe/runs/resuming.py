@@ -23,8 +23,8 @@ from fedcaffe.runs.files import csv_bytes, read_cells
 from fedcaffe.runs.own_files import require_same_files
 from fedcaffe.runs.reader import FINAL, Run
 from fedcaffe.runs.resolved import SOLVER, flat_settings, stored_project
-from fedcaffe.simulation.fitting import lacks_fixed_cohort, needing_fixed_cohort
-from fedcaffe.simulation.setup import Simulation
+from fedcaffe.simulation.prepared.fitting import lacks_fixed_cohort, needing_fixed_cohort
+from fedcaffe.simulation.prepared.setup import Simulation
 from layers.loading.settings import InputError
 
 MAY_CHANGE = (Role.LENGTH, Role.REPORT)

@@ -43,9 +43,9 @@ from fedcaffe.runs.reader import FINAL, FINAL_STATE, REPORT, UNREPAIRED, UPDATES
 from fedcaffe.runs.records import METRICS
 from fedcaffe.runs.resolved import RUN_FILES, flat_settings, resolved_files
 from fedcaffe.runs.resuming import MAY_CHANGE, check_resume
-from fedcaffe.simulation.attack import sends_gradients
-from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.state import Outcome, ServerState
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.attack import sends_gradients
+from fedcaffe.simulation.rounds.state import Outcome, ServerState
 from fedcaffe.version import __version__
 from layers.loading.settings import InputError
 from layers.loading.yaml_text import read_mapping

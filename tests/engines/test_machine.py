@@ -12,9 +12,9 @@ import pytest
 
 from fedcaffe import RunError, pycaffe
 from fedcaffe.engines import availability, machine
-from fedcaffe.simulation import resources
-from fedcaffe.simulation.round import run_round
-from fedcaffe.simulation.state import ServerState
+from fedcaffe.simulation.prepared import resources
+from fedcaffe.simulation.rounds.round import run_round
+from fedcaffe.simulation.rounds.state import ServerState
 from tests.engines.test_training import before_the_classifier
 from tests.simulation.test_plugins import write_plugins
 from tests.support import BODY, ENGINE, ROOT, Case, caffe, inputs, python

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 
 from fedcaffe import RunError
 from fedcaffe.engines.tasks import RateDrops, Request, Task
-from fedcaffe.simulation.round import run_round
-from fedcaffe.simulation.state import ServerState
+from fedcaffe.simulation.rounds.round import run_round
+from fedcaffe.simulation.rounds.state import ServerState
 from tests.support import (
     BODY,
     ENGINE,

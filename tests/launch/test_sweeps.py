@@ -22,7 +22,7 @@ from fedcaffe.launch.sweeps.grid import read_sweep
 from fedcaffe.launch.sweeps.jobs import Job
 from fedcaffe.launch.sweeps.sweep import applicable_cells
 from fedcaffe.runs.files import read_table
-from fedcaffe.simulation.setup import prepare
+from fedcaffe.simulation.prepared.setup import prepare
 from tests.runs.test_run_folder import contents
 from tests.simulation import seam_plugins
 from tests.simulation.test_plugins import SETTINGS, write_plugins

@@ -10,9 +10,9 @@ from fedcaffe.methods.attacks import unet
 from fedcaffe.methods.attacks.cerberus import Disguise
 from fedcaffe.methods.attacks.iba import IBA
 from fedcaffe.methods.attacks.learned_stamps import whole
-from fedcaffe.simulation.attack import Attackers
-from fedcaffe.simulation.server import Server
-from fedcaffe.simulation.state import ADVERSARY, ServerState, Submissions
+from fedcaffe.simulation.rounds.attack import Attackers
+from fedcaffe.simulation.rounds.server import Server
+from fedcaffe.simulation.rounds.state import ADVERSARY, ServerState, Submissions
 from layers import Stamp
 from tests.methods.test_authors_vectors import stored
 from tests.support import Case

@@ -14,7 +14,7 @@ from PIL import Image
 import fedcaffe
 from fedcaffe.nets.caffemodel import fill_blob
 from fedcaffe.nets.schema import pb
-from fedcaffe.simulation.network import EngineNetwork
+from fedcaffe.simulation.rounds.network import EngineNetwork
 from tests.support import BODY, ENGINE, LOSS, SOLVER, Case, caffe, each, final_weights, tiny_arrays
 
 ARRAYS = tiny_arrays(side=11, channels=3)

@@ -7,11 +7,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import fedcaffe
-from fedcaffe.simulation import own_models
-from fedcaffe.simulation.clients import own_model
-from fedcaffe.simulation.network import EngineNetwork
-from fedcaffe.simulation.round import run_round, scores_of
-from fedcaffe.simulation.state import ServerState
+from fedcaffe.simulation.rounds import own_models
+from fedcaffe.simulation.rounds.clients import own_model
+from fedcaffe.simulation.rounds.network import EngineNetwork
+from fedcaffe.simulation.rounds.round import run_round, scores_of
+from fedcaffe.simulation.rounds.state import ServerState
 from tests.support import NORMED_BODY, Case, each
 
 TWO_LAYERS = """\

@@ -11,8 +11,8 @@ from sklearn.model_selection import train_test_split
 
 import fedcaffe
 from fedcaffe.runs.files import read_table
-from fedcaffe.simulation.attack import Attackers
-from fedcaffe.simulation.state import ServerState
+from fedcaffe.simulation.rounds.attack import Attackers
+from fedcaffe.simulation.rounds.state import ServerState
 from layers.data import datasets
 from tests.simulation.test_reference import FLAT, write_flat
 from tests.support import Case, final_weights

@@ -5,7 +5,7 @@ from fedcaffe.engines.engine import Engine
 from fedcaffe.methods.attacks.adversaries import ADVERSARIES
 from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.runs.resolved import flat_settings, stored_project
-from fedcaffe.simulation.setup import prepare
+from fedcaffe.simulation.prepared.setup import prepare
 from tests.support import Case, each
 
 

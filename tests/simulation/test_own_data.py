@@ -9,7 +9,7 @@ from PIL import Image
 
 import fedcaffe
 from fedcaffe.engines.tasks import Request
-from fedcaffe.simulation.network import EngineNetwork
+from fedcaffe.simulation.rounds.network import EngineNetwork
 from layers.data import datasets
 from layers.loading import python_objects
 from tests.support import Case, caffe, final_weights, tiny_arrays

@@ -6,8 +6,8 @@ from numpy.testing import assert_array_equal
 
 import fedcaffe
 from fedcaffe.nets.caffemodel import read_blobs
-from fedcaffe.simulation.network import EngineNetwork
-from fedcaffe.simulation.repairing import repaired
+from fedcaffe.simulation.rounds.network import EngineNetwork
+from fedcaffe.simulation.rounds.repairing import repaired
 from tests.simulation.test_clients import DECAY, TWO_LAYERS, gradient_at
 from tests.support import Case, each, files_in, final_weights
 

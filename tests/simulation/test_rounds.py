@@ -7,11 +7,11 @@ import pytest
 from fedcaffe.config import presets
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
-from fedcaffe.simulation.cohort import Hooks, train_cohort
-from fedcaffe.simulation.round import run_round
-from fedcaffe.simulation.scores import Scores
-from fedcaffe.simulation.setup import prepare
-from fedcaffe.simulation.state import ServerState
+from fedcaffe.simulation.prepared.setup import prepare
+from fedcaffe.simulation.rounds.cohort import Hooks, train_cohort
+from fedcaffe.simulation.rounds.round import run_round
+from fedcaffe.simulation.rounds.scores import Scores
+from fedcaffe.simulation.rounds.state import ServerState
 from tests.support import Case, final_weights, tiny_arrays
 
 

@@ -13,10 +13,10 @@ from fedcaffe.methods.training import Hook
 from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.logits import log_softmax
 from fedcaffe.runs.report import exhibits
-from fedcaffe.simulation.cohort import Hooks, train_cohort
-from fedcaffe.simulation.network import EngineNetwork
-from fedcaffe.simulation.round import run_round
-from fedcaffe.simulation.state import ServerState
+from fedcaffe.simulation.rounds.cohort import Hooks, train_cohort
+from fedcaffe.simulation.rounds.network import EngineNetwork
+from fedcaffe.simulation.rounds.round import run_round
+from fedcaffe.simulation.rounds.state import ServerState
 from tests.engines.agreement.cases import layer
 from tests.engines.test_training import before_the_classifier
 from tests.simulation.seam_plugins import SETTINGS, Learner, Shrink

@@ -2,7 +2,7 @@
 
 from fedcaffe.config.project import MAX_EXTENDS, read_project
 from fedcaffe.engines.engine import Engine
-from fedcaffe.simulation.setup import prepare
+from fedcaffe.simulation.prepared.setup import prepare
 from tests.support import Case
 
 CHECK = ["check", "--solver", "solver.prototxt"]

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from fedcaffe import InputError, Run
 from fedcaffe.config.project import read_project
 from fedcaffe.defences import NNM, Bucketing, FoolsGold, Krum, Median, MultiKrum, NormClip
-from fedcaffe.simulation.aggregation import decide
+from fedcaffe.simulation.rounds.aggregation import decide
 from tests.methods.defences.support import as_matrix, context_for
 from tests.support import Case, each, files_in, final_weights
 

@@ -20,8 +20,8 @@ from fedcaffe.runs.report import summary
 from fedcaffe.runs.report.standings import Standings
 from fedcaffe.runs.resolved import digest, flat_settings
 from fedcaffe.runs.results import AttackKind, Result, read_results, write_results
-from fedcaffe.simulation.fitting import lacks_fixed_cohort
-from fedcaffe.simulation.setup import Simulation, prepare
+from fedcaffe.simulation.prepared.fitting import lacks_fixed_cohort
+from fedcaffe.simulation.prepared.setup import Simulation, prepare
 from layers.loading.settings import InputError
 from layers.user_code.reads import changed_files
 

@@ -17,7 +17,7 @@ from fedcaffe.config import migration, presets
 from fedcaffe.config.overrides import laid_over, merge, nested
 from fedcaffe.config.project import Data, ProjectFiles, read_project
 from fedcaffe.config.recorded import Recorded
-from fedcaffe.simulation.fitting import lacks_fixed_cohort
+from fedcaffe.simulation.prepared.fitting import lacks_fixed_cohort
 from layers.loading.settings import InputError, Settings, validate
 from layers.loading.yaml_text import read_mapping
 

@@ -17,7 +17,7 @@ from fedcaffe.errors import RunError
 from fedcaffe.launch.driver import advance, finish
 from fedcaffe.runs.resolved import stored_project
 from fedcaffe.runs.writer import open_run
-from fedcaffe.simulation.setup import prepare
+from fedcaffe.simulation.prepared.setup import prepare
 from layers.loading import python_objects
 from layers.loading.settings import InputError
 from layers.user_code import trust

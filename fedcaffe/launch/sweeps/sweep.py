@@ -29,9 +29,9 @@ from fedcaffe.runs.reader import Run
 from fedcaffe.runs.resolved import flat_settings
 from fedcaffe.runs.resuming import check_resume, refuse_lost_protocol
 from fedcaffe.runs.writer import open_run
-from fedcaffe.simulation.fitting import NEEDS_FIXED_COHORT
-from fedcaffe.simulation.resources import needs, worker_count
-from fedcaffe.simulation.setup import Simulation, prepare
+from fedcaffe.simulation.prepared.fitting import NEEDS_FIXED_COHORT
+from fedcaffe.simulation.prepared.resources import needs, worker_count
+from fedcaffe.simulation.prepared.setup import Simulation, prepare
 from layers.data import datasets
 from layers.loading import python_objects
 from layers.loading.settings import InputError

@@ -11,10 +11,10 @@ from fedcaffe.engines.engine import Engine
 from fedcaffe.nets.workload import PhaseNet
 from fedcaffe.runs.files import replacing, stored_arrays
 from fedcaffe.runs.report.gradcam import attention
-from fedcaffe.simulation.attack import current_trigger
-from fedcaffe.simulation.network import EngineNetwork
-from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.state import ADVERSARY, ServerState
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.attack import current_trigger
+from fedcaffe.simulation.rounds.network import EngineNetwork
+from fedcaffe.simulation.rounds.state import ADVERSARY, ServerState
 from layers.poisoning.poison import Poisoner, PoisonSettings
 from layers.poisoning.triggers import WHOLE
 

@@ -9,7 +9,7 @@ import pytest
 
 from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.table import LAYER_TYPES
-from fedcaffe.simulation.state import ServerState
+from fedcaffe.simulation.rounds.state import ServerState
 from tests import support
 from tests.engines.agreement import cases
 from tests.simulation.seam_plugins import SETTINGS
@@ -196,8 +196,8 @@ INSPECT = """
 import numpy as np
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
-from fedcaffe.simulation.network import EngineNetwork
-from fedcaffe.simulation.setup import prepare
+from fedcaffe.simulation.rounds.network import EngineNetwork
+from fedcaffe.simulation.prepared.setup import prepare
 
 with Engine(workers=1, gpus=[]) as engine:
     simulation = prepare(read_project("."), engine)

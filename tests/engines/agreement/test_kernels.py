@@ -20,7 +20,7 @@ from pathlib import Path
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.tasks import Request
-from fedcaffe.simulation.setup import prepare
+from fedcaffe.simulation.prepared.setup import prepare
 
 for folder in sorted(Path().glob("net*/solver.prototxt")):
     with Engine(workers=1, gpus=[]) as engine:

@@ -22,9 +22,9 @@ from fedcaffe.engines.worker import Worker
 from fedcaffe.methods.attacks.training import Distance, Neurotoxin, Projection
 from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.methods.training import Hook, Training
-from fedcaffe.simulation import cohort
-from fedcaffe.simulation.round import run_round
-from fedcaffe.simulation.state import ServerState
+from fedcaffe.simulation.rounds import cohort
+from fedcaffe.simulation.rounds.round import run_round
+from fedcaffe.simulation.rounds.state import ServerState
 from layers.poisoning.triggers import Stamp, Stamps
 from tests.engines.agreement.cases import layer
 from tests.engines.agreement.test_agreement import small_resnet

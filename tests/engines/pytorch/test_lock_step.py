@@ -17,8 +17,8 @@ import torch.nn.functional as F
 
 from benchmarks.models import MnistNet
 from fedcaffe.config.dba.checkpoints import to_state_dict
-from fedcaffe.simulation.cohort import Hooks, train_cohort
-from fedcaffe.simulation.state import ServerState
+from fedcaffe.simulation.rounds.cohort import Hooks, train_cohort
+from fedcaffe.simulation.rounds.state import ServerState
 from tests.support import CAFFE_PYTHON, Case, python, relative_error
 
 SETTINGS = {"layers.data.participants": 80, "attack.epochs": 5, "attack.rate": 0.02}
@@ -31,7 +31,7 @@ ON_CAFFE = """
 import numpy, pickle
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
-from fedcaffe.simulation.setup import prepare
+from fedcaffe.simulation.prepared.setup import prepare
 
 settings, weights, tasks = pickle.load(open("given", "rb"))
 with Engine("caffe", [], 1) as engine:

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from torch import nn
 
 import fedcaffe
-from fedcaffe.simulation.network import EngineNetwork
+from fedcaffe.simulation.rounds.network import EngineNetwork
 from tests.engines.pytorch import odd_models as models
 from tests.support import SOLVER, Case, each
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from fedcaffe.defences import NNM, Bucketing, Median
 from fedcaffe.methods.attacks.sending import ALIE, IPM, Gaussian, Mimic, SignFlip
 from fedcaffe.methods.optimizers import Momentum, Yogi
-from fedcaffe.simulation.aggregation import decide
+from fedcaffe.simulation.rounds.aggregation import decide
 from layers.draws import seeded
 from tests.methods.defences.support import aggregate, context_for
 from tests.methods.test_optimizers import changes

@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose
 from fedcaffe.methods.attacks.sending import ALIE
 from fedcaffe.methods.attacks.training import Distance
 from fedcaffe.methods.training import Hook
-from fedcaffe.simulation.cohort import Hooks, train_cohort
-from fedcaffe.simulation.round import run_round
-from fedcaffe.simulation.state import ServerState
+from fedcaffe.simulation.rounds.cohort import Hooks, train_cohort
+from fedcaffe.simulation.rounds.round import run_round
+from fedcaffe.simulation.rounds.state import ServerState
 from tests.support import Case
 
 

@@ -13,11 +13,11 @@ from fedcaffe.methods.attacks.cerberus import Disguise
 from fedcaffe.methods.attacks.chameleon import Contrastive
 from fedcaffe.methods.attacks.natural import EdgeCase, Semantic
 from fedcaffe.methods.training import Batch
-from fedcaffe.simulation.attack import Attackers
-from fedcaffe.simulation.cohort import Hooks, train_cohort
-from fedcaffe.simulation.network import EngineNetwork
-from fedcaffe.simulation.round import run_round
-from fedcaffe.simulation.state import ADVERSARY, ServerState
+from fedcaffe.simulation.rounds.attack import Attackers
+from fedcaffe.simulation.rounds.cohort import Hooks, train_cohort
+from fedcaffe.simulation.rounds.network import EngineNetwork
+from fedcaffe.simulation.rounds.round import run_round
+from fedcaffe.simulation.rounds.state import ADVERSARY, ServerState
 from tests.methods.quick import ATTACKS
 from tests.support import BODY, LOSS, NORMED_BODY, Case, each, final_weights
 

@@ -6,8 +6,8 @@ from fedcaffe import Context
 from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.methods.optimizers import SGD, advance
 from fedcaffe.nets.weights import Entry, LayerBlobs, Layout
-from fedcaffe.simulation.aggregation import decide
-from fedcaffe.simulation.server import settle
+from fedcaffe.simulation.rounds.aggregation import decide
+from fedcaffe.simulation.rounds.server import settle
 
 
 def layout_of(size, classes=1, statistics=0):

@@ -11,10 +11,10 @@ from scipy.stats import kstest
 from fedcaffe.engines.tasks import Task
 from fedcaffe.methods.defences.fl_wbc import FLWBC
 from fedcaffe.methods.defences.lockdown import Lockdown, densities
-from fedcaffe.simulation.evaluation import evaluate
-from fedcaffe.simulation.round import run_round
-from fedcaffe.simulation.server import Server
-from fedcaffe.simulation.state import ServerState
+from fedcaffe.simulation.rounds.evaluation import evaluate
+from fedcaffe.simulation.rounds.round import run_round
+from fedcaffe.simulation.rounds.server import Server
+from fedcaffe.simulation.rounds.state import ServerState
 from tests.methods.defences.support import context_for
 from tests.methods.quick import DEFENDING
 from tests.support import NORMED_BODY, Case, tiny_arrays

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import fedcaffe
-from fedcaffe.simulation.cohort import Hooks, train_cohort
-from fedcaffe.simulation.round import run_round
-from fedcaffe.simulation.state import ServerState
+from fedcaffe.simulation.rounds.cohort import Hooks, train_cohort
+from fedcaffe.simulation.rounds.round import run_round
+from fedcaffe.simulation.rounds.state import ServerState
 from tests.support import Case, each, final_weights
 
 

@@ -17,9 +17,9 @@ from fedcaffe.methods.matrix import on_host
 from fedcaffe.methods.state import MethodState
 from fedcaffe.methods.training import Hook
 from fedcaffe.nets.graph import NORMALIZE
-from fedcaffe.simulation.network import EngineNetwork
-from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.state import ADVERSARY, ServerState, Submissions
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.network import EngineNetwork
+from fedcaffe.simulation.rounds.state import ADVERSARY, ServerState, Submissions
 from layers.data.batches import Examples
 from layers.data.normalizing import Normalize
 from layers.draws import keyed_random

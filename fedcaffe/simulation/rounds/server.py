@@ -16,12 +16,12 @@ from fedcaffe.methods.matrix import norms
 from fedcaffe.methods.optimizers import SGD, advance
 from fedcaffe.methods.training import Hook
 from fedcaffe.nets.subsets import Subset
-from fedcaffe.simulation.aggregation import Decision, decide
-from fedcaffe.simulation.cohort import Hooks, honest_updates
-from fedcaffe.simulation.fitting import as_assignments
-from fedcaffe.simulation.network import EngineNetwork, SharedNetwork
-from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.state import OPTIMIZER, ServerState, Submissions, owner_of
+from fedcaffe.simulation.prepared.fitting import as_assignments
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.aggregation import Decision, decide
+from fedcaffe.simulation.rounds.cohort import Hooks, honest_updates
+from fedcaffe.simulation.rounds.network import EngineNetwork, SharedNetwork
+from fedcaffe.simulation.rounds.state import OPTIMIZER, ServerState, Submissions, owner_of
 from layers.data.batches import Examples
 from layers.draws import keyed_random
 from layers.loading.plugins import overrides

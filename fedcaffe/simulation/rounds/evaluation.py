@@ -11,10 +11,10 @@ from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.tasks import Request
 from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.logits import NO_CLASS, predictions
-from fedcaffe.simulation.attack import current_test_set, current_trigger
-from fedcaffe.simulation.own_models import ANY_CLASS, OwnLogits, OwnModel
-from fedcaffe.simulation.scores import Scores, Tally
-from fedcaffe.simulation.setup import Simulation
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.attack import current_test_set, current_trigger
+from fedcaffe.simulation.rounds.own_models import ANY_CLASS, OwnLogits, OwnModel
+from fedcaffe.simulation.rounds.scores import Scores, Tally
 from layers.poisoning.triggers import WHOLE
 
 Logits = Callable[[np.ndarray, Sequence[Request]], "list[np.ndarray]"]

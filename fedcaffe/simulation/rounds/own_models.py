@@ -8,7 +8,7 @@ import numpy as np
 
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.tasks import Request
-from fedcaffe.simulation.setup import Simulation
+from fedcaffe.simulation.prepared.setup import Simulation
 from layers.draws import keyed_random
 
 ANY_CLASS = -1

@@ -15,7 +15,7 @@ from fedcaffe.nets.schema import TRAIN
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.subsets import Subset
 from fedcaffe.nets.workload import Workload
-from fedcaffe.simulation.roster import Roster
+from fedcaffe.simulation.prepared.roster import Roster
 from layers.data.batches import DataSettings, Source
 from layers.data.partition import Natural
 from layers.loading.plugins import calling

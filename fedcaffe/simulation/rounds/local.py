@@ -9,7 +9,7 @@ import numpy as np
 
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.tasks import Task, Trained
-from fedcaffe.simulation.attack import Attackers
+from fedcaffe.simulation.rounds.attack import Attackers
 
 
 class LocalTraining:

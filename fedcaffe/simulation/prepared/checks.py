@@ -21,7 +21,7 @@ from fedcaffe.nets.subsets import Frozen
 from fedcaffe.nets.table import MAX_BLOB_VALUES, refuse_other_sections
 from fedcaffe.nets.weights import Layout
 from fedcaffe.nets.workload import PhaseNet, Workload
-from fedcaffe.simulation.placeholder import Placeholder
+from fedcaffe.simulation.prepared.placeholder import Placeholder
 from layers import CAFFE_LAYERS
 from layers.data.batches import DataSettings, Source
 from layers.data.normalizing import Normalize

@@ -13,7 +13,7 @@ from fedcaffe.methods.defences.averaging import Mean
 from fedcaffe.methods.defences.distances import RFA
 from fedcaffe.nets.schema import TRAIN, Message, enum_name
 from fedcaffe.nets.workload import Workload
-from fedcaffe.simulation.roster import Roster
+from fedcaffe.simulation.prepared.roster import Roster
 from layers.data.partition import Classes, Equal, Natural
 
 _POLICY_FIELDS = {

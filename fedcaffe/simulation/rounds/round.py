@@ -10,13 +10,13 @@ import numpy as np
 
 from fedcaffe.engines.engine import Engine
 from fedcaffe.methods.clients.calls import is_personal
-from fedcaffe.simulation.clients import own_model
-from fedcaffe.simulation.cohort import train_cohort
-from fedcaffe.simulation.evaluation import evaluate
-from fedcaffe.simulation.scores import Scores
-from fedcaffe.simulation.server import Server
-from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.state import ADVERSARY, Outcome, ServerState
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.clients import own_model
+from fedcaffe.simulation.rounds.cohort import train_cohort
+from fedcaffe.simulation.rounds.evaluation import evaluate
+from fedcaffe.simulation.rounds.scores import Scores
+from fedcaffe.simulation.rounds.server import Server
+from fedcaffe.simulation.rounds.state import ADVERSARY, Outcome, ServerState
 
 
 def run_round(simulation: Simulation, engine: Engine, state: ServerState) -> Outcome:

@@ -12,9 +12,9 @@ from fedcaffe.engines.tasks import Task
 from fedcaffe.methods.defences.base import Defence
 from fedcaffe.methods.matrix import Matrix, finite_rows
 from fedcaffe.methods.state import MethodState
-from fedcaffe.simulation.aggregation import Decision
-from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.store import ParticipantStore
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.aggregation import Decision
+from fedcaffe.simulation.rounds.store import ParticipantStore
 
 ADVERSARY, OPTIMIZER, CLIENT = "adversary", "optimizer", "client"
 PRIVATE = "private"

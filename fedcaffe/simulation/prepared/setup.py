@@ -20,19 +20,19 @@ from fedcaffe.methods.training import has_loss
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.subsets import Subset
 from fedcaffe.nets.workload import Workload
-from fedcaffe.simulation.checks import build_workload
-from fedcaffe.simulation.fitting import (
+from fedcaffe.simulation.prepared.checks import build_workload
+from fedcaffe.simulation.prepared.fitting import (
     as_assignments,
     check_servers_methods,
     fitted_defences,
     shared_tensors,
 )
-from fedcaffe.simulation.idle_settings import idle_settings
-from fedcaffe.simulation.normalizing import with_normalizing
-from fedcaffe.simulation.own_images import own_images, withholding
-from fedcaffe.simulation.resources import worker_count
-from fedcaffe.simulation.roster import Roster
-from fedcaffe.simulation.start import Start, started
+from fedcaffe.simulation.prepared.idle_settings import idle_settings
+from fedcaffe.simulation.prepared.normalizing import with_normalizing
+from fedcaffe.simulation.prepared.own_images import own_images, withholding
+from fedcaffe.simulation.prepared.resources import worker_count
+from fedcaffe.simulation.prepared.roster import Roster
+from fedcaffe.simulation.prepared.start import Start, started
 from layers.data import datasets
 from layers.data.batches import Examples, Source
 from layers.draws import following, keyed_seed

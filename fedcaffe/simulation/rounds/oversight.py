@@ -7,8 +7,8 @@ import numpy as np
 from fedcaffe.engines.engine import Engine
 from fedcaffe.errors import RunError
 from fedcaffe.methods.defences.indicator import Indicator
-from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.state import SERVER, Outcome, ServerState
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.state import SERVER, Outcome, ServerState
 from layers.loading.settings import InputError
 from layers.user_code.hidden_state import Watch
 

@@ -13,11 +13,11 @@ from fedcaffe.engines.tasks import Task
 from fedcaffe.methods.attacks.base import Sending
 from fedcaffe.methods.defences.base import Defence
 from fedcaffe.methods.training import Hook
-from fedcaffe.simulation.attack import Attackers
-from fedcaffe.simulation.clients import Clients
-from fedcaffe.simulation.local import LocalTraining
-from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.state import ServerState, Submissions
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.attack import Attackers
+from fedcaffe.simulation.rounds.clients import Clients
+from fedcaffe.simulation.rounds.local import LocalTraining
+from fedcaffe.simulation.rounds.state import ServerState, Submissions
 from layers.loading.plugins import is_built_in
 
 

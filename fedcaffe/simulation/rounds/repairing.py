@@ -6,8 +6,8 @@ import numpy as np
 
 from fedcaffe.engines.engine import Engine
 from fedcaffe.methods import repairs
-from fedcaffe.simulation.network import EngineNetwork
-from fedcaffe.simulation.setup import Simulation
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.network import EngineNetwork
 from layers.draws import keyed_random
 
 

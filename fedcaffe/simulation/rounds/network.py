@@ -14,7 +14,7 @@ from fedcaffe.methods.training import Hook, Prepared
 from fedcaffe.nets.gradients import refuse_gradients_below
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.subsets import Subset
-from fedcaffe.simulation.setup import Simulation
+from fedcaffe.simulation.prepared.setup import Simulation
 from layers.poisoning.poison import PoisonSettings
 
 

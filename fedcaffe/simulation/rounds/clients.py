@@ -11,8 +11,8 @@ from fedcaffe.engines.tasks import Task, Trained
 from fedcaffe.methods.clients import calls
 from fedcaffe.methods.clients.base import ClientContext, Phase, PlainClient
 from fedcaffe.methods.training import Hook
-from fedcaffe.simulation.setup import Simulation
-from fedcaffe.simulation.state import CLIENT, PRIVATE, ServerState
+from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.state import CLIENT, PRIVATE, ServerState
 from layers.draws import keyed_random
 
 

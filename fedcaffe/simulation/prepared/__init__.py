@@ -1,0 +1,1 @@
+"""What is checked and worked out once, before the first round."""
