@@ -12,7 +12,6 @@ from fedcaffe import defences
 from fedcaffe.errors import RunError
 from fedcaffe.launch.callback import Round
 from fedcaffe.launch.driver import train
-from fedcaffe.launch.ranking.rank import Ranking, rank
 from fedcaffe.launch.repairing import repair
 from fedcaffe.launch.scoring import evaluate
 from fedcaffe.launch.sweeps.stored import Sweep
@@ -24,6 +23,7 @@ from fedcaffe.methods.network import Network
 from fedcaffe.methods.optimizers import ServerOptimizer
 from fedcaffe.methods.repairs import Repair, RepairContext
 from fedcaffe.methods.training import Training
+from fedcaffe.ranking.rank import Ranking, rank
 from fedcaffe.runs.reader import Run
 from fedcaffe.version import __version__
 from layers import InputError

@@ -9,6 +9,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from fedcaffe.cli import overview
 from fedcaffe.config import presets
 from fedcaffe.config.formats import INFO
 from fedcaffe.config.overrides import parse_assignments
@@ -17,12 +18,11 @@ from fedcaffe.engines.engine import Engine
 from fedcaffe.launch import driver, repairing, scoring
 from fedcaffe.launch import export as exporting
 from fedcaffe.launch import replay as replaying
-from fedcaffe.launch.ranking import rank as ranking
 from fedcaffe.launch.sweeps import sweep as sweeping
 from fedcaffe.launch.sweeps.stored import MARK, RANK_MARK
 from fedcaffe.nets import resnet as resnets
 from fedcaffe.nets.spec import require
-from fedcaffe.runs import overview
+from fedcaffe.ranking import rank as ranking
 from fedcaffe.runs.files import csv_bytes, default_folder, is_vacant, write_atomically
 from fedcaffe.runs.reader import Run
 from fedcaffe.simulation.prepared.setup import Simulation, prepare

@@ -27,7 +27,6 @@ from fedcaffe.methods.attacks.calls import bears_on_scores
 from fedcaffe.methods.clients.calls import is_personal
 from fedcaffe.nets.workload import Workload
 from fedcaffe.runs import checkpoint, records
-from fedcaffe.runs.board import TensorBoardLog
 from fedcaffe.runs.checkpoint import Mark, Progress
 from fedcaffe.runs.files import (
     PARTIAL,
@@ -43,6 +42,7 @@ from fedcaffe.runs.reader import FINAL, FINAL_STATE, REPORT, UNREPAIRED, UPDATES
 from fedcaffe.runs.records import METRICS
 from fedcaffe.runs.resolved import RUN_FILES, flat_settings, resolved_files
 from fedcaffe.runs.resuming import MAY_CHANGE, check_resume
+from fedcaffe.runs.tensorboard_log import TensorBoardLog
 from fedcaffe.simulation.prepared.setup import Simulation
 from fedcaffe.simulation.rounds.attack import sends_gradients
 from fedcaffe.simulation.rounds.state import Outcome, ServerState

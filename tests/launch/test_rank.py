@@ -8,11 +8,11 @@ import pytest
 
 import fedcaffe
 from fedcaffe.config.project import read_project
-from fedcaffe.launch.ranking.table import RankingTable
 from fedcaffe.launch.sweeps.grid import read_sweep
-from fedcaffe.runs.report.standings import Standings
+from fedcaffe.ranking.results import Result, read_results, write_results
+from fedcaffe.ranking.standings import Standings
+from fedcaffe.ranking.table import RankingTable
 from fedcaffe.runs.resolved import digest
-from fedcaffe.runs.results import Result, read_results, write_results
 from tests.support import Case, tiny_arrays
 
 TABLE = """\

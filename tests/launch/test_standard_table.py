@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import fedcaffe
-from fedcaffe.launch.ranking.rank import STANDARD
-from fedcaffe.launch.ranking.table import RankingTable
 from fedcaffe.launch.sweeps.grid import read_sweep
-from fedcaffe.runs.report.ranking import as_markdown
+from fedcaffe.ranking.rank import STANDARD
+from fedcaffe.ranking.report import as_markdown
+from fedcaffe.ranking.table import RankingTable
 from tests.launch import table_steps
 from tests.support import ENGINE, ROOT, Case, relative_error
 

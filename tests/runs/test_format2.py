@@ -15,10 +15,10 @@ import numpy as np
 from fedcaffe import Run
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.torch_files import load_arrays
-from fedcaffe.launch.ranking.table import RankingTable
 from fedcaffe.launch.sweeps.grid import read_sweep
 from fedcaffe.nets.caffemodel import read_blobs
-from fedcaffe.runs.results import read_results
+from fedcaffe.ranking.results import read_results
+from fedcaffe.ranking.table import RankingTable
 from tests.support import BODY, ENGINE, ROOT, Case, each, files_in, final_weights
 
 FIXTURES = ROOT / "tests/fixtures/format2"

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from fedcaffe import Run
-from fedcaffe.runs.alike import grouped
 from fedcaffe.runs.report import comparison, exhibits, figures
 from fedcaffe.runs.report.summary import Interval, cell, summarize
+from fedcaffe.runs.similar_messages import grouped
 from tests.support import Case
 
 

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import fedcaffe
-from fedcaffe.launch.ranking.table import RankingTable
 from fedcaffe.launch.sweeps.grid import read_sweep
 from fedcaffe.methods.defences import DEFENCES
+from fedcaffe.ranking.table import RankingTable
 from layers.user_code import trust
 from tests.support import BODY, ENGINE, Case, each, final_weights, python
 

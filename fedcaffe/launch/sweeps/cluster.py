@@ -21,7 +21,7 @@ from typing import Any, Callable, Dict, Sequence
 from fedcaffe.engines.kind import EngineKind
 from fedcaffe.launch.sweeps.jobs import Ended, Job, Runner
 from fedcaffe.nets.spec import require
-from fedcaffe.runs import board, checkpoint
+from fedcaffe.runs import checkpoint, tensorboard_log
 from fedcaffe.runs.checkpoint import CHECKPOINT
 from fedcaffe.runs.files import LOCK, write_atomically
 from fedcaffe.runs.reader import FINAL, REPORT, UPDATES, Run
@@ -43,7 +43,7 @@ _LEAST_QUEUE = 4
 _RETRIES = 5
 # Each of these says that what comes before it is complete.
 _WRITTEN_LAST = ["", CHECKPOINT, FINAL, REPORT]
-_LOCAL = (LOCK, "__pycache__", board.FOLDER)
+_LOCAL = (LOCK, "__pycache__", tensorboard_log.FOLDER)
 # No later round reads these.
 _OUTPUTS = (
     UPDATES,
@@ -237,7 +237,7 @@ class RayExecutor:
                 drop_set_aside(folder)
                 checkpoint.tidy(folder)
                 if Run(folder).settings.get("tensorboard"):
-                    board.TensorBoardLog(Run(folder)).close()
+                    tensorboard_log.TensorBoardLog(Run(folder)).close()
             if done:
                 ended(job, None)
             else:

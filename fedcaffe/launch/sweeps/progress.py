@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Callable, Collection, Iterator, Mapping, TypeVar
 
 from fedcaffe.launch.sweeps.jobs import Executor, Job
-from fedcaffe.runs.alike import kind_of
 from fedcaffe.runs.records import METRICS
+from fedcaffe.runs.similar_messages import kind_of
 
 log = logging.getLogger("fedcaffe")
 

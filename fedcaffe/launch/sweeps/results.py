@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from fedcaffe.launch.sweeps.grid import Cell, Grid
-from fedcaffe.runs.alike import grouped
 from fedcaffe.runs.files import csv_bytes, write_atomically
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.report import pages, summary
 from fedcaffe.runs.report.comparison import Comparison
 from fedcaffe.runs.report.latex import latex
+from fedcaffe.runs.similar_messages import grouped
 
 
 def write_results(

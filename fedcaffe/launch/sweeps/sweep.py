@@ -23,11 +23,11 @@ from fedcaffe.launch.sweeps.jobs import Executor, Job, LocalExecutor
 from fedcaffe.launch.sweeps.progress import Bar, OnFinished, run_jobs, with_progress
 from fedcaffe.launch.sweeps.stored import MARK, Sweep
 from fedcaffe.nets.spec import require
-from fedcaffe.runs.alike import grouped
 from fedcaffe.runs.files import default_folder, is_vacant, locked, write_atomically
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.resolved import flat_settings
 from fedcaffe.runs.resuming import check_resume, refuse_lost_protocol
+from fedcaffe.runs.similar_messages import grouped
 from fedcaffe.runs.writer import open_run
 from fedcaffe.simulation.prepared.fitting import NEEDS_FIXED_COHORT
 from fedcaffe.simulation.prepared.resources import needs, worker_count

@@ -9,11 +9,11 @@ from typing import Any, Iterator, NamedTuple, Sequence
 import jinja2
 from matplotlib.figure import Figure
 
-from fedcaffe.runs.alike import grouped
 from fedcaffe.runs.files import write_atomically
 from fedcaffe.runs.reader import PART_COLUMN, REPORT, Run
 from fedcaffe.runs.report import exhibits, figures, summary
 from fedcaffe.runs.report.comparison import Comparison
+from fedcaffe.runs.similar_messages import grouped
 
 _MAX_PANELS = 24
 _MAX_LINES = 24

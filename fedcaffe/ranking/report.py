@@ -8,12 +8,12 @@ from typing import Iterator, Mapping, NamedTuple
 
 from tabulate import tabulate
 
+from fedcaffe.ranking.results import write_results
+from fedcaffe.ranking.standings import Standings
 from fedcaffe.runs.files import write_atomically
 from fedcaffe.runs.report import figures
 from fedcaffe.runs.report.latex import latex
 from fedcaffe.runs.report.pages import Exhibit, write_page
-from fedcaffe.runs.report.standings import Standings
-from fedcaffe.runs.results import write_results
 
 _NAMED_LINES = 4
 _RANKING_NOTE = (

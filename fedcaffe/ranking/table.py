@@ -14,12 +14,12 @@ from fedcaffe.config.project import Data
 from fedcaffe.engines.engine import Engine
 from fedcaffe.launch.sweeps.grid import AXES, Cell, Grid
 from fedcaffe.nets.spec import require
+from fedcaffe.ranking.results import AttackKind, Result, read_results, write_results
+from fedcaffe.ranking.standings import Standings
 from fedcaffe.runs.own_files import files_read
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.report import summary
-from fedcaffe.runs.report.standings import Standings
 from fedcaffe.runs.resolved import digest, flat_settings
-from fedcaffe.runs.results import AttackKind, Result, read_results, write_results
 from fedcaffe.simulation.prepared.fitting import lacks_fixed_cohort
 from fedcaffe.simulation.prepared.setup import Simulation, prepare
 from layers.loading.settings import InputError

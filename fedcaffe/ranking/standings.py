@@ -8,8 +8,8 @@ from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from fedcaffe.ranking.results import AttackKind, Result
 from fedcaffe.runs.report import summary
-from fedcaffe.runs.results import AttackKind, Result
 
 _UNKNOWN = "–"
 

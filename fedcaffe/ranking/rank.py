@@ -17,16 +17,16 @@ from fedcaffe.config.from_python import plain
 from fedcaffe.config.overrides import as_flags, flattened, nested
 from fedcaffe.config.project import Data, data_settings
 from fedcaffe.engines.engine import choose_kind, parse_gpus
-from fedcaffe.launch.ranking.table import RankingTable
 from fedcaffe.launch.sweeps.grid import AXES, Cell, read_sweep
 from fedcaffe.launch.sweeps.stored import MARK, RANK_MARK
 from fedcaffe.launch.sweeps.sweep import Means, finished, require_no_failures
 from fedcaffe.nets.spec import require
-from fedcaffe.runs.alike import grouped
+from fedcaffe.ranking.results import Result
+from fedcaffe.ranking.standings import Standings
+from fedcaffe.ranking.table import RankingTable
 from fedcaffe.runs.files import default_folder, is_vacant, locked, write_atomically
 from fedcaffe.runs.reader import Run
-from fedcaffe.runs.report.standings import Standings
-from fedcaffe.runs.results import Result
+from fedcaffe.runs.similar_messages import grouped
 from layers.data import datasets
 from layers.user_code.trust import trusting
 
@@ -187,7 +187,7 @@ def _problems(cells: Mapping[Path, Cell], failures: Mapping[Path, str]) -> dict[
 def _report(
     title: str, standings: Standings, command: str, out: Path, problems: Mapping[str, list[str]]
 ) -> None:
-    from fedcaffe.runs.report.ranking import write_ranking  # Matplotlib is slow to import.
+    from fedcaffe.ranking.report import write_ranking  # Matplotlib is slow to import.
 
     log.info("%s", tabulate(standings.ranking(), "firstrow", disable_numparse=True))
     for line in standings.gaps():
