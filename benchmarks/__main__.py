@@ -1,11 +1,12 @@
 """python -m benchmarks [--data DIR] [--passes N] [PART ...]
 
-The parts are mnist, cifar10, overhead, population, aggregation and gpu.
+The parts are mnist, cifar10, overhead, population, frozen, aggregation and gpu.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 import shutil
 import sys
@@ -22,7 +23,7 @@ from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.machine import cores
 
 CAFFE_PYTHON = shutil.which(os.environ.get("CAFFE_PYTHON") or ".caffe/bin/python")
-PARTS = ("mnist", "cifar10", "overhead", "population", "aggregation")
+PARTS = ("mnist", "cifar10", "overhead", "population", "frozen", "aggregation")
 STAGES = ("Training, s", "Evaluation, s", "Round, s")
 
 
@@ -134,6 +135,13 @@ def run(part: str, data: str | None, passes: int) -> None:
             [size, *measure("ours.population", data=data, participants=size)[:2]] for size in sizes
         ]
         show("A cohort of 10", ["Participants", "Round, s", "Process, GB"], rows)
+    elif part == "frozen":
+        rows = []
+        for traced, workers in itertools.product((True, False), (1, 2)):
+            sizes, _, memory = measure("frozen.run", traced=traced, workers=workers)
+            rows.append([traced, workers, memory, *sizes])
+        header = ["Traced", "Workers", "All, GB", "Head, kB", "Checkpoint, kB"]
+        show("A cohort of 200 on 20 million frozen weights", header, rows)
     elif part == "aggregation":
         header = ["Defence", "Updates", "Ours, s", "Flower, s", "Ratio", "Memory / matrix"]
         show(f"Aggregating {aggregation.PARAMETERS:,} parameters", header, aggregation.rows())

@@ -121,10 +121,10 @@ class Architecture:
         shapes = {outer.get(value, value): (rows, *shape) for value, shape in body.shapes.items()}
         return Graph(nodes, {**graph.shapes, **shapes}, {**graph.params, **self.params})
 
-    def state_dict(self, weights: np.ndarray) -> dict[str, np.ndarray]:
-        entries = self.layout.entries
+    def state_dict(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The module's state dict, from all of the layout's tensors by key."""
         return {
-            name: each.first if each.key is None else each.decoded(entries[each.key].of(weights))
+            name: each.first if each.key is None else each.decoded(tensors[each.key])
             for name, each in self.stored.items()
         }
 

@@ -32,7 +32,7 @@ def blob_values(blob: Message) -> np.ndarray:
 
 def fill_blob(blob: Message, values: np.ndarray) -> None:
     blob.shape.dim.extend(values.shape)
-    blob.MergeFromString(pb.RawBlob(data=values.astype("<f4").tobytes()).SerializeToString())
+    blob.MergeFromString(pb.RawBlob(data=np.asarray(values, "<f4").tobytes()).SerializeToString())
 
 
 def fits(stored: Shape, wanted: Shape) -> bool:

@@ -60,9 +60,12 @@ class Frozen(Subset):
         """The vector of all the net's tensors. It may give `weights` back."""
         if not self.values:
             return weights
-        moving = {key: entry.of(weights) for key, entry in self.layout.entries.items()}
-        tensors = {**moving, **self.values}
-        return np.concatenate([tensors[key].ravel() for key in self.whole.entries])
+        return np.concatenate([values.ravel() for values in self.tensors(weights).values()])
+
+    def tensors(self, weights: np.ndarray) -> dict[str, np.ndarray]:
+        """All the net's tensors by key, in order, without copying any."""
+        found = {**self.layout.tensors(weights), **self.values}
+        return {key: found[key] for key in self.whole.entries}
 
     @cached_property
     def checksum(self) -> int:

@@ -162,20 +162,24 @@ class Layout:
         if entry.role == "variance" and isinstance(spec.initial, Filler):
             return np.ones(entry.shape, np.float32)
         drawn = spec.draw(keyed_random(seed, "weights", list(self.entries).index(key)))
-        return np.asarray(drawn, np.float32).reshape(entry.shape)
+        return np.asarray(drawn, np.float32)  # A module's own array, so that workers get it once.
 
-    def to_blobs(self, vector: np.ndarray) -> Blobs:
+    def tensors(self, vector: np.ndarray) -> dict[str, np.ndarray]:
+        """Views of a vector's tensors, by key."""
+        return {key: entry.of(vector) for key, entry in self.entries.items()}
+
+    def to_blobs(self, tensors: Mapping[str, np.ndarray]) -> Blobs:
         blobs = {}
         for name, layer in self.layers.items():
-            blobs[name] = [self.entries[key].of(vector) for key in layer.keys]
+            blobs[name] = [tensors[key] for key in layer.keys]
             if layer.steady_count is not None:
                 count = np.full(1, layer.steady_count, np.float32)
                 blobs[name] = [*(values * count for values in blobs[name]), count]
         return blobs
 
-    def to_caffemodel(self, vector: np.ndarray) -> bytes:
+    def to_caffemodel(self, tensors: Mapping[str, np.ndarray]) -> bytes:
         types = {name: layer.type for name, layer in self.layers.items()}
-        return serialize(self.to_blobs(vector), types)
+        return serialize(self.to_blobs(tensors), types)
 
     def from_blobs(self, blobs: Blobs, where: object) -> np.ndarray:
         """The vector for these blobs. Unlike `copy_from`, it skips no layer of the net."""

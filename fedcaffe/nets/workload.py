@@ -109,5 +109,10 @@ class Workload:
         tensors = [whole.first_values(key, graph, self.seed) for key in self.layout.entries]
         return np.concatenate([values.ravel() for values in tensors])
 
+    def state_dict(self, weights: np.ndarray) -> dict[str, np.ndarray]:
+        """That of the user's module, with these weights and its frozen tensors."""
+        assert self.architecture is not None
+        return self.architecture.state_dict(self.frozen.tensors(weights))
+
     def caffemodel(self, weights: np.ndarray) -> bytes:
-        return self.frozen.whole.to_caffemodel(self.frozen.completed(weights))
+        return self.frozen.whole.to_caffemodel(self.frozen.tensors(weights))

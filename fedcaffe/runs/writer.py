@@ -70,8 +70,8 @@ def drop_set_aside(folder: Path) -> None:
 
 def save_final(folder: Path, workload: Workload, weights: np.ndarray) -> None:
     """Write the model that is kept. The `.caffemodel` comes last, as it marks a run as finished."""
-    if architecture := workload.architecture:
-        state = architecture.state_dict(workload.frozen.completed(weights))
+    if workload.architecture:
+        state = workload.state_dict(weights)
         write_atomically(folder / FINAL_STATE, serialized(state, folder / FINAL_STATE))
     write_atomically(folder / FINAL, workload.caffemodel(weights))
 

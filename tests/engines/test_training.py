@@ -46,7 +46,7 @@ class LocalTraining(Case):
         self.write("pooled.prototxt", inputs(data=(256, 1, 8, 8), label=(256,)) + BODY + LOSS)
         self.edit("solver.prototxt", "net.prototxt", "pooled.prototxt")
         solver, layout = caffe.SGDSolver("solver.prototxt"), simulation.workload.layout
-        (self.folder / "start").write_bytes(layout.to_caffemodel(start.weights))
+        (self.folder / "start").write_bytes(layout.to_caffemodel(layout.tensors(start.weights)))
         solver.net.copy_from("start")
         solver.net.blobs["data"].data[...] = simulation.source.images / 255
         solver.net.blobs["label"].data[...] = simulation.source.labels

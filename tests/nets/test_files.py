@@ -84,14 +84,14 @@ class Weights(NetCase):
     def test_round_trip(self, seed, scale):
         layout, path = self.layout(), Path("model")
         vector = (np.random.RandomState(seed).normal(size=layout.size) * scale).astype(np.float32)
-        path.write_bytes(layout.to_caffemodel(vector))
+        path.write_bytes(layout.to_caffemodel(layout.tensors(vector)))
         back = layout.from_blobs(read_blobs(path), path)
         np.testing.assert_array_equal(back[: layout.parameters], vector[: layout.parameters])
         np.testing.assert_allclose(back, vector, rtol=2e-7)
 
     def test_batch_norm_sums_are_averaged_as_means(self):
         layout = self.layout()
-        blobs, means = layout.to_blobs(np.zeros(layout.size, np.float32)), []
+        blobs, means = layout.to_blobs(layout.tensors(np.zeros(layout.size, np.float32))), []
         np.testing.assert_allclose(blobs["bn"][2], 10, rtol=1e-6)
         for total, count in ((20, 10), (400, 100)):
             blobs["bn"] = [np.full(4, total), np.ones(4), np.full(1, count)]
@@ -101,7 +101,7 @@ class Weights(NetCase):
     def test_old_files_with_four_axes_and_doubles_load(self):
         layout, net = self.layout(BODY), pb.NetParameter()
         vector = np.arange(layout.size, dtype=np.float32)
-        for name, arrays in layout.to_blobs(vector).items():
+        for name, arrays in layout.to_blobs(layout.tensors(vector)).items():
             layer = net.layers.add(name=name)
             for values in arrays:
                 axes = dict(

@@ -26,7 +26,7 @@ _DRIVERS_FIELDS = (
 
 
 def write_weights(net: Any, frozen: Frozen, weights: np.ndarray) -> None:
-    for name, arrays in frozen.whole.to_blobs(frozen.completed(weights)).items():
+    for name, arrays in frozen.whole.to_blobs(frozen.tensors(weights)).items():
         for blob, values in zip(net.params[name], arrays):
             blob.data[...] = values
 

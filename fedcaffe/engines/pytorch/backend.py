@@ -98,7 +98,7 @@ class TorchBackend:
 
     def users_classes(self) -> Sequence[type]:
         runner = self._evaluator.program.runner
-        return runner.copies.classes() if runner else ()
+        return runner.classes if runner else ()
 
     def close(self) -> None:
         if self._lanes:

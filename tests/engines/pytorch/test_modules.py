@@ -32,10 +32,10 @@ def as_tensors(state):
 
 class ModuleCase(Case):
     def assert_trains_as_a_plain_loop(self, simulation, engine, net):
-        architecture, start = simulation.workload.architecture, simulation.initial_weights()
+        start = simulation.initial_weights()
         rule, task = simulation.workload.rule, simulation.roster.honest_task(1, 0)
-        before = architecture.state_dict(start)
-        after = architecture.state_dict(start + engine.train(start, [task]).updates[0])
+        before = simulation.workload.state_dict(start)
+        after = simulation.workload.state_dict(start + engine.train(start, [task]).updates[0])
         net.load_state_dict(as_tensors(before), strict=True)
         optimizer = torch.optim.SGD(net.parameters(), rule.base_lr, 0.9, weight_decay=5e-4)
         for batch in itertools.islice(simulation.source.batches(0, 1), task.steps):
@@ -98,7 +98,7 @@ class Training(ModuleCase):
         rough = {"noise": 0.01, "attack.sending": "ipm", "rounds": 3}
         for name, key in (("frozen", "0.weight"), ("Buffers", "centre"), ("Buffers", "order")):
             simulation, _ = self.simulation({"model": named(name)})
-            before = simulation.workload.architecture.state_dict(simulation.initial_weights())
+            before = simulation.workload.state_dict(simulation.initial_weights())
             after = torch.load(self.train({"model": named(name), **rough}).path / "final.pt")
             np.testing.assert_array_equal(after[key], before[key])
 
@@ -125,7 +125,7 @@ class Training(ModuleCase):
         torch.save(net.state_dict(), "own.pt")
         for model in (net, {"name": named("pretrained"), "file": "own.pt"}):
             simulation, _ = self.simulation({"model": model})
-            state = simulation.workload.architecture.state_dict(simulation.initial_weights())
+            state = simulation.workload.state_dict(simulation.initial_weights())
             self.train(model=model)
             for name, values in torch.load("own.pt").items():
                 np.testing.assert_array_equal(state[name], values)

@@ -39,8 +39,10 @@ class InLockStep(Case):
         other, task = (simulation.roster.honest_task(1, id) for id in (1, 0))
         self.assertEqual(task.steps, 40)
         # After another participant, who must leave nothing behind.
-        after = architecture.state_dict(start + engine.train(start, [other, task]).updates[1])
-        before = architecture.state_dict(start)
+        after = simulation.workload.state_dict(
+            start + engine.train(start, [other, task]).updates[1]
+        )
+        before = simulation.workload.state_dict(start)
         for tensor in net.buffers():
             tensor.data = tensor.data.contiguous()
         net.load_state_dict({name: torch.tensor(values) for name, values in before.items()})
@@ -112,7 +114,7 @@ class InARun(Case):
     def test_a_frozen_parameter_moves_only_if_the_module_moves_it(self):
         rough = {"noise": 0.01, "attack.sending": "ipm"}
         simulation, _ = self.simulation({"model": named("Teacher")})
-        before = simulation.workload.architecture.state_dict(simulation.initial_weights())
+        before = simulation.workload.state_dict(simulation.initial_weights())
         _, after = self.final("Teacher", **rough)
         assert_array_equal(after["teacher.bias"], before["teacher.bias"])
         self.assertFalse(np.array_equal(after["teacher.weight"], before["teacher.weight"]))
@@ -147,7 +149,7 @@ class InARun(Case):
         self.assertEqual((matrix.shape, bias.shape), ((4, 144), (4,)))
         self.assertTrue(matrix.layer.startswith("fc"))
         net, images = getattr(models, name)().eval(), simulation.source.pixels(np.arange(3))
-        state = simulation.workload.architecture.state_dict(weights)
+        state = simulation.workload.state_dict(weights)
         net.load_state_dict({key: torch.tensor(values) for key, values in state.items()})
         found = EngineNetwork(simulation, engine, 1).forward(weights, images)["features"]
         self.assert_close(found, net.features(torch.tensor(images)).detach())

@@ -17,7 +17,7 @@ from fedcaffe.engines.pytorch.modules.federating import (
 )
 from fedcaffe.engines.pytorch.modules.identity import identity_of
 from fedcaffe.engines.pytorch.modules.proof import proven_trace
-from fedcaffe.engines.pytorch.modules.recipe import Copies, Recipe
+from fedcaffe.engines.pytorch.modules.recipe import Copies, Recipe, WorkingCopy
 from fedcaffe.engines.pytorch.modules.running import Conduct, Tap
 from fedcaffe.engines.pytorch.modules.survey import Step, Trial
 from fedcaffe.nets.architecture import (
@@ -62,10 +62,12 @@ def _described(copies: Copies) -> Architecture:
         train, test = (proven_trace(copies, trial) for trial in (training, testing))
         why_not_traced = None
     except Untraceable as reason:
+        working = WorkingCopy(copies.recipe)
         still = frozen_parameters(module, training)
         moving = tuple(key for key in layout.entries if key not in still)
         train, test = (
-            _as_it_is(copies, trial, classifier, moving, stored) for trial in (training, testing)
+            _as_it_is(copies, working, trial, classifier, moving, stored)
+            for trial in (training, testing)
         )
         resting = [key for key, entry in layout.entries.items() if not entry.lr_mult]
         layout = replace(layout, resting=tuple(resting))
@@ -89,6 +91,7 @@ def _described(copies: Copies) -> Architecture:
 
 def _as_it_is(
     copies: Copies,
+    working: WorkingCopy,
     trial: Trial,
     classifier: Classifier,
     moving: tuple[str, ...],
@@ -100,7 +103,7 @@ def _as_it_is(
     if not training and (maps := list(filter(_gives_maps, trial.steps))):
         taps[value_named("maps")] = Tap(maps[-1].name, False, maps[-1].given or ())
     doubles = survey.refuses_one_row(copies, training, trial.reading)
-    conduct = Conduct(copies.recipe, training, trial.reading, tuple(taps.values()), doubles, stored)
+    conduct = Conduct(working, training, trial.reading, tuple(taps.values()), doubles, stored)
     attrs: dict[str, Any] = {"conduct": conduct, "moving": moving}
     if not (training or survey.passes_gradients_to_inputs(copies, trial.reading)):
         attrs["stops_gradients"] = True

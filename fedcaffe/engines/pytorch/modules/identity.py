@@ -20,6 +20,7 @@ from layers.user_code.reads import checksum
 
 _NUMBERS = (bool, int, float)
 _RECORDED_CLASSES = 8
+_PERIOD = 1009
 
 
 def identity_of(copies: Copies) -> dict[str, Any]:
@@ -49,12 +50,14 @@ def _set_fixed_weights(module: nn.Module) -> None:
     for name, tensor in module.state_dict().items():
         if not tensor.is_floating_point() or tensor.is_sparse:
             continue
-        turns = torch.arange(tensor.numel(), dtype=torch.float64) + zlib.crc32(name.encode()) % 997
-        waves = (turns.square() % 1009).sin().reshape(tensor.shape)
+        turns = torch.arange(_PERIOD, dtype=torch.float64) + zlib.crc32(name.encode()) % 997
+        waves, count = (turns.square() % _PERIOD).sin(), tensor.numel()
         if name in parameters and tensor.ndim > 1:
-            tensor.copy_(waves * (2 * len(tensor) / max(tensor.numel(), 1)) ** 0.5)
+            waves *= (2 * len(tensor) / max(count, 1)) ** 0.5
         else:
-            tensor.copy_(waves / 10 + ("bias" not in name and "mean" not in name))
+            waves = waves / 10 + ("bias" not in name and "mean" not in name)
+        repeated = waves.to(tensor.dtype).repeat(count // _PERIOD + 1)
+        tensor.copy_(repeated[:count].reshape(tensor.shape))
 
 
 def _declared(module: nn.Module) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import io
 import pickle
+from functools import cached_property
 from typing import Any, Mapping, NamedTuple
 
 import numpy as np
@@ -52,20 +53,38 @@ class Copies:
     """Gives the module as it was made, however the last copy has been used."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self._first = recipe, recipe.made()
+        self.recipe, first = recipe, recipe.made()
+        self.classes = list({type(part): None for part in first.modules()})
         # Unpickling is quicker than making it again, which may read files or draw every weight.
-        self._saved = _saved(self._first)
+        self._saved = _saved(first)
+        self._first_parameters = [] if self._saved else list(first.parameters())
 
     def fresh(self) -> nn.Module:
         if self._saved:
             module: nn.Module = torch.load(io.BytesIO(self._saved), weights_only=False)
             return module
         module = self.recipe.made()
-        is_shared = set(map(id, module.parameters())) & set(map(id, self._first.parameters()))
+        is_shared = set(map(id, module.parameters())) & set(map(id, self._first_parameters))
         return copy.deepcopy(module) if is_shared else module
 
-    def classes(self) -> list[type]:
-        return list({type(part): None for part in self._first.modules()})
+
+class WorkingCopy:
+    """The one copy that a worker trains or tests at a time, as a module may be large."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self.module: nn.Module = nn.Identity()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WorkingCopy, (self._recipe,)
+
+    @cached_property
+    def copies(self) -> Copies:
+        return Copies(self._recipe)
+
+    def renew(self, device: torch.device) -> None:
+        self.module = nn.Identity()  # First, so that the two are never in memory together.
+        self.module = self.copies.fresh().to(device)
 
 
 def has_gradient_hooks(module: nn.Module) -> bool:

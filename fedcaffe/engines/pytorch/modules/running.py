@@ -13,7 +13,7 @@ from fedcaffe.engines.pytorch.device import devices
 from fedcaffe.engines.pytorch.modules.classifier import PRODUCTS
 from fedcaffe.engines.pytorch.modules.federating import is_idle_counter
 from fedcaffe.engines.pytorch.modules.outputs import Calls, Reading
-from fedcaffe.engines.pytorch.modules.recipe import Copies, Recipe, load_state
+from fedcaffe.engines.pytorch.modules.recipe import WorkingCopy, load_state
 from fedcaffe.engines.pytorch.modules.survey import freeze
 from fedcaffe.errors import RunError
 from fedcaffe.nets.architecture import Stored
@@ -34,7 +34,7 @@ class Tap(NamedTuple):
 class Conduct(NamedTuple):
     """How the module runs in one phase."""
 
-    recipe: Recipe
+    working: WorkingCopy
     training: bool
     reading: Reading
     taps: tuple[Tap, ...]
@@ -43,7 +43,7 @@ class Conduct(NamedTuple):
 
 
 class Runner:
-    """Holds a copy of the module, from one `begin` to the next."""
+    """Runs the worker's copy of the module, which any runner's `begin` replaces."""
 
     def __init__(self, node: Node, device: torch.device, wanted: Collection[str]) -> None:
         """Only the `wanted` taps are listened for, as a hook can change how a layer runs."""
@@ -53,8 +53,11 @@ class Runner:
             tap for value, tap in zip(node.outputs[1:], self.conduct.taps) if value in wanted
         }
         self._recoded = {name for name, each in self.conduct.stored.items() if not _is_plain(each)}
-        self.copies = Copies(self.conduct.recipe)
-        self.module: nn.Module
+        self.classes = self.conduct.working.copies.classes
+
+    @property
+    def module(self) -> nn.Module:
+        return self.conduct.working.module
 
     def begin(self, params: Mapping[str, Tensor]) -> None:
         """Load these weights into a fresh copy, so that nothing is left of its last use."""
@@ -67,7 +70,7 @@ class Runner:
             elif stored.key is not None:
                 state[name] = params[stored.key].detach()
         with self.blamed():
-            self.module = self.copies.fresh().to(self._device)
+            self.conduct.working.renew(self._device)
             load_state(self.module, state)
             self.module.train(self.conduct.training)
         if not self.conduct.training:
