@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from typing import Any, Iterable, Mapping
+from typing import Any, Collection, Iterable, Mapping
 
 from google.protobuf import json_format
 
@@ -24,7 +24,14 @@ _DEFAULT_NAMES = {
     "repair": "fine_tune",
     "model": None,
 }
-_WHO_ATTACKS = ("attackers", "share")  # Either takes the place of the other.
+_NAMED_AFTER_ITS_OPTIONS = ("model",)
+"""Choices whose bare name keeps the options that came before it."""
+_IN_ORDER = ("defence",)
+"""Lists of choices that an option without its entry's number must not replace."""
+_RIVALS = {"attack": ("attackers", "share")}
+"""By setting, the keys in it of which each takes the place of the others."""
+_WHOLE_OPTIONS = {"pixels": "parts"}
+"""By a choice's name, the option that takes the place of all its others."""
 # Each of these settings would hide a change to those listed beside it.
 _OVERRIDING = {
     "attack.per_round": ("attack.share", "attack.attackers"),
@@ -66,31 +73,51 @@ def nested(dotted: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def merge(base: Mapping[str, Any], over: Mapping[str, Any], partial: bool = False) -> Any:
-    """A new `name` drops the old one's options. A `partial` base may still be waiting for its."""
+    """Lay settings over others. A new `name` drops the old one's options.
+
+    A `partial` base may still be waiting for its names.
+    """
     merged = dict(base)
     for key, new in over.items():
         old: Any = merged.get(key)
-        if key == "model" and isinstance(new, str):  # Its arguments may have come first.
+        if key in _NAMED_AFTER_ITS_OPTIONS and isinstance(new, str):
             new = {"name": new}
-        if key in _DEFAULT_NAMES and isinstance(new, dict) and isinstance(old, list):
-            if new and all(str(each).isdecimal() for each in new):
-                merged[key] = _with_entries(key, old, new)
-                continue
-            if key == "defence" and len(old) > 1 and "name" not in new:
-                option = next(iter(new), "name")
-                raise InputError(f"defence is a list; say which entry, as in defence.0.{option}")
-        if key in _DEFAULT_NAMES and isinstance(new, dict):
-            old = old[0] if isinstance(old, list) and len(old) == 1 else old
-            old = {"name": old} if isinstance(old, str) else old
-            if isinstance(old, dict):
-                name = old.get("name", None if partial else _DEFAULT_NAMES[key])
-                is_renamed = name is not None and new.get("name", name) != name
-                old = None if is_renamed or (name == "pixels" and new.get("parts")) else old
-        both_mappings = isinstance(old, dict) and isinstance(new, dict)
-        if both_mappings and key == "attack" and any(new.get(k) is not None for k in _WHO_ATTACKS):
-            old = {name: value for name, value in old.items() if name not in _WHO_ATTACKS}
-        merged[key] = merge(old, new, partial) if both_mappings else new
+        if not isinstance(new, dict):
+            merged[key] = new
+        elif key in _DEFAULT_NAMES and isinstance(old, list) and _are_numbers(new):
+            merged[key] = _with_entries(key, old, new)
+        else:
+            inherited = _inherited(key, old, new, partial)
+            merged[key] = merge(inherited, new, partial) if isinstance(inherited, dict) else new
     return merged
+
+
+def _are_numbers(keys: Collection[Any]) -> bool:
+    return bool(keys) and all(str(key).isdecimal() for key in keys)
+
+
+def _inherited(key: str, old: Any, new: Mapping[str, Any], partial: bool) -> Any:
+    """What is left of a setting's old value, beneath a new mapping."""
+    if key in _DEFAULT_NAMES:
+        old = _inherited_options(key, old, new, partial)
+    rivals = _RIVALS.get(key, ())
+    if isinstance(old, dict) and any(new.get(name) is not None for name in rivals):
+        return {name: value for name, value in old.items() if name not in rivals}
+    return old
+
+
+def _inherited_options(key: str, old: Any, new: Mapping[str, Any], partial: bool) -> Any:
+    """A choice's old name and options, unless the new mapping makes another choice."""
+    if isinstance(old, list) and len(old) > 1 and "name" not in new and key in _IN_ORDER:
+        raise InputError(f"{key} is a list; say which entry, as in {key}.0.{next(iter(new), '')}")
+    old = old[0] if isinstance(old, list) and len(old) == 1 else old
+    old = {"name": old} if isinstance(old, str) else old
+    if not isinstance(old, dict):
+        return None
+    name = old.get("name", None if partial else _DEFAULT_NAMES[key])
+    is_renamed = name is not None and new.get("name", name) != name
+    starts_afresh = name in _WHOLE_OPTIONS and new.get(_WHOLE_OPTIONS[name])
+    return None if is_renamed or starts_afresh else old
 
 
 def _with_entries(key: str, listed: list[Any], changes: Mapping[str, Any]) -> list[Any]:

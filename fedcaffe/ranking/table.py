@@ -108,15 +108,20 @@ class RankingTable:
             project = self.grid.project((self.applicable_cells() or self.cells)[0], self._data)
             return prepare(project, engine)
 
-    @property
+    @cached_property
+    def has_frozen_parameters(self) -> bool:
+        frozen = self._first.workload.frozen
+        return frozen.layout.parameters < frozen.whole.parameters
+
+    @cached_property
     def checksum(self) -> str:
         """Of the data, which all cells share."""
         return _checksum(self._first.checksums())
 
     def _protocol(self, cell: Cell) -> str:
         """A cell's digest. It also says if frozen parameters, which bear on results, are apart."""
-        frozen, digest = self._first.workload.frozen, self.definitions[cell.labels].protocol
-        return f"{digest}/frozen" if frozen.layout.parameters < frozen.whole.parameters else digest
+        digest = self.definitions[cell.labels].protocol
+        return f"{digest}/frozen" if self.has_frozen_parameters else digest
 
     def stored(self) -> list[Result]:
         return read_results(self.results_path)

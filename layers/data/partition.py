@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from random import Random
-from typing import Optional
+from typing import ClassVar, Optional
 
 import numpy as np
 from pydantic import Field
 
 from layers.draws import MAX_SEED, keyed_random
-from layers.loading.plugins import Choice
+from layers.loading.plugins import Choice, is_built_in
 from layers.loading.settings import InputError
 
 
@@ -58,13 +58,13 @@ def _require_participants(participants: int) -> None:
 class Partition(Choice):
     """Deals the training images out to participants."""
 
+    ignores_places: ClassVar[bool] = False
+    """Whether it deals by label alone, and knows no image by its place in the data set."""
+
     @property
     def deals_what_is_left(self) -> bool:
-        """Whether it may be shown the images outside the holdout alone.
-
-        Any other may know its images by their place, so it is shown them all.
-        """
-        return type(self) in (Dirichlet, Equal, Quantity, Classes)
+        """Whether it is shown only the images outside the holdout. A user's class sees them all."""
+        return self.ignores_places and is_built_in(self)
 
     @abstractmethod
     def split(
@@ -76,6 +76,8 @@ class Partition(Choice):
 class Dirichlet(Partition):
     """Each class is dealt by Dirichlet shares; a smaller `alpha` is more uneven."""
 
+    ignores_places: ClassVar[bool] = True
+
     def split(
         self, labels: np.ndarray, participants: int, alpha: float, seed: int
     ) -> list[np.ndarray]:
@@ -84,6 +86,8 @@ class Dirichlet(Partition):
 
 class Equal(Partition):
     """Shuffled parts of one size."""
+
+    ignores_places: ClassVar[bool] = True
 
     def split(
         self, labels: np.ndarray, participants: int, alpha: float, seed: int
@@ -122,6 +126,8 @@ class DBA(Partition):
 class Quantity(Partition):
     """Shuffled parts whose sizes are Dirichlet shares; a smaller `alpha` is more uneven."""
 
+    ignores_places: ClassVar[bool] = True
+
     def split(
         self, labels: np.ndarray, participants: int, alpha: float, seed: int
     ) -> list[np.ndarray]:
@@ -131,6 +137,7 @@ class Quantity(Partition):
 class Classes(Partition):
     """Each participant holds a few classes, and a class's holders share it evenly."""
 
+    ignores_places: ClassVar[bool] = True
     per_participant: int = Field(default=2, gt=0)
     """How many classes each holds."""
 

@@ -274,7 +274,7 @@ class Npz(DataCase):
         self.assert_refuses("d.csv is a table", "auto", "d.csv-folder")
 
     def test_the_sample_is_small_and_starts_as_mnist_does(self):
-        self.assertLess((ROOT / "layers/datasets/mnist_sample.npz").stat().st_size, 3e6)
+        self.assertLess((ROOT / "layers/data/datasets/mnist_sample.npz").stat().st_size, 3e6)
         self.assertEqual(
             datasets.load("mnist_sample").arrays.train_labels[:5].tolist(), [5, 0, 4, 1, 9]
         )

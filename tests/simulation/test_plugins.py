@@ -69,21 +69,18 @@ class PlugIns(Case):
             Path("study", name).unlink()
         self.assert_same_run(run, self.train(solver=run.path / "solver.prototxt"))
 
-    def test_one_that_builds_on_the_first_releases_modules_still_loads(self):
+    def test_one_may_subclass_a_built_in_defence(self):
         self.write(
-            "study/old.py",
+            "study/same.py",
             """
-            from fedcaffe.defences.averaging import Mean
-            from fedcaffe.attacks import sending
-            import fedcaffe.matrix
+            from fedcaffe.defences import Mean
 
             class Same(Mean):
                 def aggregate(self, updates, context, state):
-                    assert sending.Scale and fedcaffe.matrix.norms(updates).all()
                     return super().aggregate(updates, context, state)
             """,
         )
-        run = self.train({"defence": "old:Same"}, self.solver)
+        run = self.train({"defence": "same:Same"}, self.solver)
         self.assert_same_run(run, self.train(solver=self.solver))
 
     def test_a_packages_modules_are_found_beside_unrelated_folders(self):

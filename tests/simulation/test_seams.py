@@ -183,7 +183,7 @@ class DefenceHooks(Case):
         simulation, engine = self.simulation({**settings, "client": {"name": "fedprox", "mu": 2}})
         state = ServerState.first(simulation)
         found = run_round(simulation, engine, state).sent
-        plain = train_cohort(simulation, engine, state, Hooks()).sent
+        plain = train_cohort(*self.simulation(settings), state, Hooks()).sent
         first_steps = engine.train(state.weights, [Task(1, id, 1) for id in found.ids]).updates
         # The second step's gradient gains mu times the first step.
         expected = plain.updates - 0.05 * 2 * first_steps * ~found.striking[:, None]
