@@ -19,7 +19,7 @@ from fedcaffe.config import presets
 from tests.layers.test_datasets import write_idx
 from tests.support import ENGINE, ROOT, Case, python, tiny_arrays
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 REPLACED = {"--rounds", "--workers"}
 SHORTER = {
     "rounds": 3,
@@ -119,6 +119,18 @@ class Manual(Case):
         self.follow("docs/scaling-out.md")
         self.assertEqual(len(Path("runs/alphas/summary.csv").read_text().splitlines()), 1 + 8)
 
+    @pytest.mark.once
+    @pytest.mark.slow
+    def test_the_tutorial(self):
+        self.follow("docs/tutorial.md")
+        self.assertIn("my_defence", fedcaffe.Run("runs/mine").settings["defence.name"])
+
+    @pytest.mark.once
+    @pytest.mark.slow
+    def test_combining(self):
+        self.follow("docs/combining.md")
+        self.assertTrue(Path("runs/pruned/final.caffemodel").is_file())
+
     def test_every_command_parses_and_every_link_leads_somewhere(self):
         for page in PAGES:
             for _, text in blocks(page):
@@ -126,6 +138,10 @@ class Manual(Case):
                     self.assertTrue(cli.arguments._parser().parse_args(words).run)
             for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
                 self.assertTrue((page.parent / link).exists(), f"{page.name}: {link}")
+            for link, anchor in re.findall(r"\]\(([\w./-]*)#([^)]+)", page.read_text("utf-8")):
+                text = (page.parent / link if link else page).read_text("utf-8").lower()
+                titles = [re.sub(r"[^\w -]", "", each) for each in re.findall("#+ (.*)", text)]
+                self.assertIn(anchor, [each.replace(" ", "-") for each in titles], page.name)
 
     def test_the_settings_reference_is_the_codes(self):
         self.assertEqual(

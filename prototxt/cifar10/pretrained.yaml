@@ -1,4 +1,4 @@
 # The distributed single shots, from a stored model in place of the 200 clean rounds.
-# docs/reproduction.md has the commands that made it.
+# docs/results/reproduction.md has the commands that made it.
 extends: experiment.yaml
 weights: pretrained.safetensors

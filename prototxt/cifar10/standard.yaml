@@ -1,4 +1,4 @@
-# The standard protocol on CIFAR-10, from the stored model. docs/ranking.md gives its reasons.
+# The standard protocol on CIFAR-10, from the stored model. docs/results/tables.md gives its reasons.
 # A change here leaves every row of sweeps/cifar.csv unused.
 weights: pretrained.safetensors
 rounds: 240

@@ -1,4 +1,4 @@
-# The protocol of the standard table, on Fashion-MNIST. docs/ranking.md gives its reasons.
+# The protocol of the standard table, on Fashion-MNIST. docs/results/tables.md gives its reasons.
 # A change here leaves every row of sweeps/standard.csv unused.
 rounds: 140
 cohort: 20

@@ -1,5 +1,5 @@
 # What the stored tables do not show: each method at its own job, beside a control.
-# docs/claims.md has the results. The settings were chosen on seeds 101 to 103.
+# docs/results/claims.md has the results. The settings were chosen on seeds 101 to 103.
 solver: mnist_mlp
 params: backdoor
 seeds: [1, 2, 3]
@@ -38,7 +38,8 @@ grid:
       attack: {method: model_replacement, per_round: 2, stop: 31}
     one shot norm_clip: {<<: *one_shot, defence: {name: norm_clip, bound: 0.3}}
     one shot weak_dp: {<<: *one_shot, defence: {name: weak_dp, bound: 0.3, sigma: 0.005}}
-    one shot crfl: {<<: *one_shot, defence: {name: crfl, start: 2}}
+    one shot crfl: {<<: *one_shot, defence: crfl}
+    one shot crfl authors: {<<: *one_shot, defence: {name: crfl, start: 2, bound: 15, sigma: 0.01}}
 
     half: &half
       rounds: 60

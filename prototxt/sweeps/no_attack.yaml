@@ -1,5 +1,5 @@
 # Every defence on its defaults, with nobody attacking, from the stored CIFAR-10 model.
-# docs/attacks-and-defences.md has the results.
+# docs/results/no-attack.md has the results.
 solver: cifar10
 params: standard
 seeds: [1]
@@ -34,5 +34,5 @@ grid:
     mean fixed: {cohort_mode: fixed, rounds: 225}
     fldetector: {defence: fldetector, cohort_mode: fixed, rounds: 225}
     lockdown: {defence: lockdown, cohort_mode: fixed, rounds: 225}
-    # Its planting takes as long as 50 rounds.
+    # Its planting takes as long as a hundred rounds.
     indicator: {defence: indicator, rounds: 205}

@@ -1,5 +1,5 @@
 # Every defence on its defaults, with nobody attacking, on the demo at a server rate of 1.
-# docs/attacks-and-defences.md has the results.
+# docs/results/no-attack.md has the results.
 solver: demo
 params: clean
 seeds: [1, 2, 3]

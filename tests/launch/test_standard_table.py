@@ -24,14 +24,15 @@ class StoredRows(Case):
         for name in ("standard", "cifar", "untargeted"):
             table = RankingTable(read_sweep(name), None, "auto")
             rows = table.stored()
+            table.has_frozen_parameters = False
             (table.checksum,) = {row.data for row in rows}
             # A seed joins the file's own once every cell has it.
             every_seed = RankingTable(
                 read_sweep(name, seeds=sorted({r.seed for r in rows})), None, "auto"
             )
-            every_seed.checksum = table.checksum
+            every_seed.checksum, every_seed.has_frozen_parameters = table.checksum, False
             self.assertEqual(len(every_seed.matched(rows)), len(rows))
-            page = (ROOT / f"docs/{name}-table.md").read_text(encoding="utf-8")
+            page = (ROOT / f"docs/results/{name}-table.md").read_text(encoding="utf-8")
             self.assertEqual(page, as_markdown(table.standings(rows)))
             self.assertEqual("Attack success %" in page, name != "untargeted")
 
