@@ -234,6 +234,13 @@ class OnRay(Case):
             json.dumps(seam_plugins.SETTINGS).replace(seam_plugins.__name__, "seams")
         )
         cases = {"1": {"server_rate": 1}, "2": {"server_rate": 2}, "seams": seams}
+        cases["stages"] = {
+            "client": "scaffold",
+            "defence": ["foolsgold", "bucketing", "mine:Slow"],
+            "repair": {"name": "fine_tune", "steps": 4},
+            "layers.conv.param": [{"lr_mult": 0}, {"lr_mult": 1}],
+        }
+        cases["own"] = {"client": {"name": "fedrep", "head_epochs": 1}}
         if ENGINE == "torch":
             shutil.copy(ROOT / "tests/engines/pytorch/user_models.py", "work")
             cases["2"].update(model="user_models:group_norm", normalize="auto", tensorboard=True)
@@ -260,6 +267,10 @@ class OnRay(Case):
             for name, own in cases.items():
                 local = self.train({**settings, **own}, "work")
                 self.assert_same_run(f"work/out/runs/{name}/seed-1", local)
+                for pattern in ("state/*", "repair.csv"):
+                    folders = Path(f"work/out/runs/{name}/seed-1"), local.path
+                    files = [{p.name: p.read_bytes() for p in f.glob(pattern)} for f in folders]
+                    self.assertEqual(*files)
         if ENGINE == "torch":
             self.assertTrue(Path("work/out/runs/2/seed-1/final.pt").is_file())
             self.assertEqual(len(os.listdir("work/out/runs/2/seed-1/tensorboard")), 1)
