@@ -54,6 +54,6 @@ class StoredRows(Case):
 @pytest.mark.parametrize("name", table_steps.cells())
 @pytest.mark.slow
 def test_an_entry_still_takes_the_same_steps(name, tmp_path):
-    """If a change is meant, its rows must run again: docs/ranking.md says how."""
+    """If a change is meant, its rows must run again: docs/architecture.md says how."""
     found = table_steps.sketch(table_steps.cells()[name], tmp_path)
     assert relative_error(found, json.loads(table_steps.STORED.read_text())[name]) < 0.01
