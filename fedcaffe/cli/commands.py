@@ -150,7 +150,7 @@ def export(options: Namespace) -> None:
     for flag in ("engine", "data"):
         if getattr(options, flag) not in (None, "auto"):
             log.warning("--%s has no effect: export reads the run's weights alone", flag)
-    exporting.export(Run(options.folder), Path(options.file), options.half)
+    exporting.export(Path(options.folder), Path(options.file), options.half)
 
 
 def resnet(options: Namespace) -> None:

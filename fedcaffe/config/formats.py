@@ -12,12 +12,19 @@ from layers.loading.yaml_text import read_text
 FORMAT = 3
 INFO = "run.json"
 FROZEN = "frozen.npz"
+REPAIR_INFO = "repair.json"
+"""Marks the folder that `fedcaffe repair` writes."""
 _MAX_INFO_BYTES = 2**26
 _KEYS = ("format", "name", "versions", "seed", "data", "attackers", "settings")
 
 
 def read_info(folder: Path) -> dict[str, Any]:
     path = folder / INFO
+    if (folder / REPAIR_INFO).is_file():
+        raise InputError(
+            f"{folder}: holds a repaired model, and no run; give its run, with --weights "
+            f"{folder / 'final.caffemodel'}"
+        )
     if not path.is_file():
         raise InputError(f"{folder}: not a run folder: it has no {INFO}")
     try:

@@ -14,6 +14,7 @@ import numpy as np
 from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.config.first_defaults import first_defaults
 from fedcaffe.config.formats import FORMAT
+from fedcaffe.config.overrides import merge
 from fedcaffe.methods.attacks.sending import Scaling
 from fedcaffe.methods.attacks.training import TRAININGS
 from fedcaffe.methods.defences import DEFENCES
@@ -114,7 +115,10 @@ def stored_experiment(
     if _name_of(values.get("defence")) == "fedprox" != _name_of(given.get("defence")):
         options = dict(values["defence"]) if isinstance(values["defence"], dict) else {}
         strength = {"mu": options.pop("mu")} if "mu" in options else {}
-        values["client"] = {"name": "fedprox", **strength}
+        client = {"client": {"name": "fedprox", **strength}}
+        if "client" in values:  # It was given later, so it wins.
+            client = merge(client, {"client": values["client"]})
+        values.update(client)
         values["defence"] = {**options, "name": "mean"}
         notices.append("defence: fedprox is read as client: fedprox, under the mean")
     return values, notices

@@ -11,6 +11,7 @@ from typing import Any, Mapping, Sequence
 from threadpoolctl import threadpool_limits
 
 from fedcaffe.config.experiment import MAX_ROUNDS
+from fedcaffe.config.formats import REPAIR_INFO
 from fedcaffe.config.from_python import plain
 from fedcaffe.config.overrides import flattened, merge, nested
 from fedcaffe.config.project import EXPERIMENT, Data, ProjectFiles, read_project
@@ -105,4 +106,4 @@ def _describe(run: Run, project: ProjectFiles, folder: Path) -> None:
     for name, source in own_modules(project, settings).items():
         write_atomically(folder / name, source.content)
     record = {"run": str(run.path), "settings": settings}
-    write_atomically(folder / "repair.json", json.dumps(record, indent=1) + "\n")
+    write_atomically(folder / REPAIR_INFO, json.dumps(record, indent=1) + "\n")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import replace
 from typing import Any, Dict, TypeVar
 
@@ -48,6 +49,12 @@ def with_state(result: Any, what: str, call: Call) -> tuple[Any, MethodState]:
     is_pair = isinstance(result, tuple) and len(result) == 2
     call.require(is_pair, f"must return ({what}, state dict)")
     return result[0], storable(result[1], call)
+
+
+def participant_of(key: str) -> int | None:
+    """The id that a key such as `history@7` ends in."""
+    name, _, id = key.rpartition("@")
+    return int(id) if name and re.fullmatch("0|[1-9][0-9]*", id) else None
 
 
 def as_model(returned: Any, like: np.ndarray, call: Call) -> np.ndarray:

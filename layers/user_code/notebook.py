@@ -126,7 +126,7 @@ class _Module:
             exec(compile(self.text(), f"<{module_name}>", "exec", dont_inherit=True), vars(module))
         except Exception as error:
             problem = f"{self._defined[-1].__name__} cannot be defined apart from its program"
-            raise InputError(f"{problem} ({error!r}); put it in a file of its own") from error
+            raise InputError(f"{problem} ({error!r}); give such a value as an option") from error
         finally:
             del sys.modules[module_name]
         for defined in self._defined:

@@ -102,6 +102,9 @@ class Format2(Case):
         self.assertEqual((experiment.client.mu, experiment.defence.name), (3, "mean"))
         other = read_project(".", "old.yaml", {"defence.name": "median"}).experiment
         self.assertEqual(other.client.name, "sgd")
+        self.assertEqual(read_project(".", "old.yaml", {"client.mu": 9}).experiment.client.mu, 9)
+        other = read_project(".", "old.yaml", {"client": "scaffold"}).experiment
+        self.assertEqual(other.client.name, "scaffold")
         grid = read_sweep("s.yaml")
         clients = [grid.project(cell, None).experiment.client.name for cell in grid.cells()]
         self.assertEqual(clients, ["sgd", "fedprox"])

@@ -1,10 +1,13 @@
 """Repairs, at a run's end and on a stored run."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import fedcaffe
+from fedcaffe.engines.torch_files import load_arrays
 from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.simulation.rounds.network import EngineNetwork
 from fedcaffe.simulation.rounds.repairing import repaired
@@ -79,7 +82,7 @@ class InRuns(Case):
         self.assertEqual([row["round"] for row in whole.table("repair")], [3, 3, 4, 4])
 
     @pytest.mark.once
-    def test_refusals(self):
+    def test_the_command_and_its_refusals(self):
         check = ["check", "--solver", ".", "--set=repair=prune"]
         self.assert_refused([*check, "--set=layers.data.holdout=0"], "needs a root set")
         self.train(out="run")
@@ -88,3 +91,8 @@ class InRuns(Case):
         self.assertIn(
             "repaired", self.succeed("repair", "run", "--set=repair.steps=2", "--workers=1")
         )
+        (folder,) = Path("runs").glob("*-repaired")
+        self.assert_refused(["evaluate", folder], "--weights")
+        self.succeed("export", folder, "repaired.safetensors")
+        exported = load_arrays(Path("repaired.safetensors"))["fc.weight"]
+        assert_array_equal(exported, read_blobs(folder / "final.caffemodel")["fc"][0])

@@ -37,6 +37,17 @@ class ByHand(Case):
             assert_allclose(decision.participant_weights @ rows, decision.step, atol=1e-6)
             self.assertEqual(decision.scores.shape, (11,))
 
+    def test_a_rule_keeps_its_memory_of_those_that_a_filter_drops(self):
+        class Counting(Median):
+            def aggregate(self, updates, context, state):
+                counts = {f"n@{id}": state[f"n@{id}"] + 1 for id in context.ids}
+                return super().aggregate(updates, context, counts)
+
+        updates, counts = as_matrix([100, 1, 2, 3, 4]), {f"n@{id}": 7 for id in range(5)}
+        defences = [MultiKrum(assumed_attackers=1), Counting()]
+        decision = decide(updates, context_for(updates), defences, [{}, counts])
+        self.assertEqual([decision.states[1][key] for key in counts], [7, 8, 8, 8, 8])
+
     def test_norm_clipping_clips_as_a_stage(self):
         assert_array_equal(decided([5, 7, 1], NormClip(bound=2), Median()).step, [2])
 
@@ -119,6 +130,11 @@ class InRuns(Case):
     @pytest.mark.once
     def test_an_order_that_cannot_work_is_refused(self, stages, message):
         self.assert_refused([*CHECK, "--set=cohort=8", f"--set=defence={stages}"], message)
+
+    @pytest.mark.once
+    def test_a_stage_that_drops_nobody_draws_a_warning(self):
+        simulation, _ = self.simulation({"defence": ["median", "mean"]})
+        self.assertIn("median has no effect as a stage", simulation.warnings()[0])
 
     def test_a_replay_and_a_report_take_a_list(self):
         run = self.train({"save_updates": True, "cohort": 7, "defence": ["fltrust", "median"]})

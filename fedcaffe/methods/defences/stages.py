@@ -10,7 +10,7 @@ import numpy as np
 from fedcaffe.methods.defences import calls
 from fedcaffe.methods.defences.base import Context, Defence, Mixing
 from fedcaffe.methods.matrix import Matrix, on_host
-from fedcaffe.methods.state import MethodState
+from fedcaffe.methods.state import MethodState, participant_of
 from fedcaffe.methods.updates import Updates
 from layers.loading.plugins import calling
 from layers.loading.settings import InputError
@@ -92,6 +92,10 @@ def on_rows(
     narrowed = context.only(kept)
     assert narrowed.updates is not None
     verdict = through(defences, states, narrowed.updates.matrix, narrowed)
+    dropped = set(context.ids[~kept].tolist())
+    # A defence that is not shown a participant keeps what it knew of it.
+    unseen = [{k: v for k, v in own.items() if participant_of(k) in dropped} for own in states]
+    verdict = verdict._replace(states=[{**old, **new} for old, new in zip(unseen, verdict.states)])
     weights, scores = np.zeros(len(kept)), None
     weights[kept] = verdict.weights
     if verdict.scores is not None:

@@ -10,6 +10,7 @@ from typing import Iterator
 from fedcaffe.config.feed import DATA, is_ours, read_param_str
 from fedcaffe.config.project import ProjectFiles
 from fedcaffe.methods.defences.averaging import Mean
+from fedcaffe.methods.defences.coordinates import Median, TrimmedMean
 from fedcaffe.methods.defences.distances import RFA
 from fedcaffe.nets.schema import TRAIN, Message, enum_name
 from fedcaffe.nets.workload import Workload
@@ -108,8 +109,8 @@ def _experiment_keys(roster: Roster, skipped_rounds: int) -> Iterator[str]:
     if roster.attackers and attack.training and not attack.sending.poisons:
         yield f"attack.training has no effect: {attack.sending.name} attackers train honestly"
     for stage in list(experiment.defences.values())[:-1]:
-        if type(stage) in (Mean, RFA):
-            yield f"{stage.name} has no effect as a stage: it gives every update some weight"
+        if type(stage) in (Mean, RFA, Median, TrimmedMean):
+            yield f"{stage.name} has no effect as a stage, as it gives nearly every update some weight"
     if attack.extra_data:
         choosing = set(attack.method.reserve_options)
         for key in attack.method.model_dump(include=choosing, exclude_defaults=True):

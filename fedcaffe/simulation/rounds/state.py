@@ -11,7 +11,7 @@ from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.engines.tasks import Task
 from fedcaffe.methods.defences.base import Defence
 from fedcaffe.methods.matrix import Matrix, finite_rows
-from fedcaffe.methods.state import MethodState
+from fedcaffe.methods.state import MethodState, participant_of
 from fedcaffe.simulation.prepared.setup import Simulation
 from fedcaffe.simulation.rounds.aggregation import Decision
 from fedcaffe.simulation.rounds.store import ParticipantStore
@@ -53,16 +53,16 @@ class ServerState:
 
     def owning(self, owner: str, state: MethodState, ids: Iterable[int] = ()) -> ServerState:
         """With an owner's next state, in the form that `of` gives it for these participants."""
-        shares: dict[str, MethodState] = {str(id): {} for id in ids}
+        shares: dict[int, MethodState] = {int(id): {} for id in ids}
         common = {}
         for key, values in state.items():
-            name, _, id = key.rpartition("@")
-            if name and id in shares:
-                shares[id][name] = values
+            id = participant_of(key)
+            if id is not None and id in shares:
+                shares[id][key.rpartition("@")[0]] = values
             else:
                 common[key] = values
         changed = replace(self, owned={**self.owned, owner: common})
-        return changed.keeping(owner, {int(id): share for id, share in shares.items()})
+        return changed.keeping(owner, shares)
 
     def keeping(self, owner: str, states: Mapping[int, MethodState]) -> ServerState:
         """With these participants' next states, which the round after this one writes."""
