@@ -7,6 +7,7 @@ vector, and every participant's state in the checkpoint.
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Iterator, Mapping
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.config.first_defaults import first_defaults
 from fedcaffe.config.formats import FORMAT
 from fedcaffe.config.overrides import merge
+from fedcaffe.config.roles import Role, only
 from fedcaffe.methods.attacks.sending import Scaling
 from fedcaffe.methods.attacks.training import TRAININGS
 from fedcaffe.methods.defences import DEFENCES
@@ -96,6 +98,14 @@ def _implied_in_layers(settings: Mapping[str, Any]) -> dict[str, Any]:
         if name in _IMPLIED_IN_LAYERS and not owner.endswith((".trigger", ".partition")):
             implied.update({f"{owner}.{k}": v for k, v in _IMPLIED_IN_LAYERS[name].items()})
     return implied
+
+
+def unrecorded_modules(info: Info, folder: Path, settings: Mapping[str, Any]) -> list[str]:
+    """The keys of modules that an older run used unawares, as it knew only those beside it."""
+    if "origins" in info:
+        return []
+    keys = only(settings, Role.MODULES).keys() - info["settings"].keys()
+    return [key for key in keys if not (folder / key.partition(".")[2]).is_file()]
 
 
 def implied_by(info: Info) -> dict[str, Any]:

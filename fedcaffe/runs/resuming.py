@@ -14,7 +14,7 @@ from fedcaffe.config import migration
 from fedcaffe.config.first_defaults import first_defaults
 from fedcaffe.config.formats import is_run
 from fedcaffe.config.project import ProjectFiles
-from fedcaffe.config.roles import Role, only, without
+from fedcaffe.config.roles import Role, without
 from fedcaffe.config.rule_versions import RULE_VERSION
 from fedcaffe.nets.schema import pb
 from fedcaffe.runs import checkpoint, records
@@ -95,17 +95,11 @@ def _check_settings(simulation: Simulation, run: Run) -> None:
         for option, value in first_defaults(type(defence)).items():
             before.setdefault(f"{key}.{option}", value)  # A user's subclass gains our options too.
     now = _as_stored(simulation.project)
-    if "origins" not in run.info:  # It knew only the modules that lay beside its files.
-        found = only({**stored, **now}, Role.MODULES).keys()
-        unknown = [key for key in found - before.keys() if not _is_stored(key, run)]
-        stored, now = _without_keys(stored, unknown), _without_keys(now, unknown)
+    unknown = migration.unrecorded_modules(run.info, run.path, {**stored, **now})
+    stored, now = _without_keys(stored, unknown), _without_keys(now, unknown)
     _refuse_changes(run.path, before, stored, "Its own files were edited; put them back")
     before["data checksums"], now["data checksums"] = run.info["data"], simulation.checksums()
     _refuse_changes(run.path, before, now, "Leave them as they were, or give another --out")
-
-
-def _is_stored(module_key: str, run: Run) -> bool:
-    return (run.path / module_key.partition(".")[2]).is_file()
 
 
 def _without_keys(settings: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:

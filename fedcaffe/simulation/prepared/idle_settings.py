@@ -110,7 +110,7 @@ def _experiment_keys(roster: Roster, skipped_rounds: int) -> Iterator[str]:
         yield f"attack.training has no effect: {attack.sending.name} attackers train honestly"
     for stage in list(experiment.defences.values())[:-1]:
         if type(stage) in (Mean, RFA, Median, TrimmedMean):
-            yield f"{stage.name} has no effect as a stage, as it gives nearly every update some weight"
+            yield f"{stage.name} has no effect as a stage: it gives nearly every update some weight"
     if attack.extra_data:
         choosing = set(attack.method.reserve_options)
         for key in attack.method.model_dump(include=choosing, exclude_defaults=True):
