@@ -168,7 +168,7 @@ class Adversaries(Case):
         ):
             self.write(
                 "mine.py",
-                "import numpy as np, fedcaffe.defences.averaging\nfrom fedcaffe import Strike\n"
+                "import numpy as np, fedcaffe.defences\nfrom fedcaffe import Strike\n"
                 f"from layers import Stamp\nclass Mine(fedcaffe.{bases[key]}):\n"
                 f"    def {method}(self, *given): return {returned}",
             )

@@ -117,10 +117,9 @@ class FederatedRound(AgreementCase):
                 self.assert_close(
                     *([row[column] for row in r.table(table)] for r in (run, expected))
                 )
-        stored = simulation.workload.layout.from_blobs(
-            read_blobs(expected.path / "final.caffemodel"), ""
-        )
-        self.assert_close(stored, final_weights(expected), 1e-6)
+        frozen = simulation.workload.frozen
+        stored = frozen.whole.from_blobs(read_blobs(expected.path / "final.caffemodel"), "")
+        self.assert_close(stored, frozen.completed(final_weights(expected)), 1e-6)
 
     def test_mnistnet(self):
         attack = {"start": 1, "interval": 0, "epochs": 2, "attackers": 2, "sending": "plain"}

@@ -41,7 +41,7 @@ class EveryDefence(unittest.TestCase):
     @pytest.mark.slow
     def test_the_order_of_participants_does_not_matter(self, seed):
         rows, order = honest(seed), np.random.RandomState(seed).permutation(9)
-        for name in DEFENCES:
+        for name in DEFENCES.keys() - {"bucketing"}:  # Its shuffle is of places.
             one = served(name, rows, samples=np.arange(1, 10))
             other = served(name, rows[order], samples=order + 1, ids=order)
             assert_allclose(other.weights, one.weights, atol=1e-6, err_msg=name)
