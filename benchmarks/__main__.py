@@ -138,7 +138,9 @@ def run(part: str, data: str | None, passes: int) -> None:
     elif part == "frozen":
         rows = []
         for traced, workers in itertools.product((True, False), (1, 2)):
-            sizes, _, memory = measure("frozen.run", traced=traced, workers=workers)
+            sizes, _, memory = measure(
+                "frozen.run", shares_once=True, traced=traced, workers=workers
+            )
             rows.append([traced, workers, memory, *sizes])
         header = ["Traced", "Workers", "All, GB", "Head, kB", "Checkpoint, kB"]
         show("A cohort of 200 on 20 million frozen weights", header, rows)

@@ -37,9 +37,18 @@ def _rank_environments(ranks: int) -> list[dict[str, str]]:
     return [{key: str(value) for key, value in values.items()} for values in each]
 
 
+def _resident(process: psutil.Process, shares_once: bool) -> int:
+    return int(process.memory_full_info().pss if shares_once else process.memory_info().rss)
+
+
 def measure(
-    function: str, python: str = sys.executable, ranks: int = 1, **arguments: Any
+    function: str,
+    python: str = sys.executable,
+    ranks: int = 1,
+    shares_once: bool = False,
+    **arguments: Any,
 ) -> Measured:
+    """Call a benchmark's function. With `shares_once`, pages that processes share count once."""
     command = [python, "-m", "benchmarks.child", function, json.dumps(arguments)]
     largest = total = 0
     with tempfile.TemporaryFile("w+") as out:
@@ -52,7 +61,7 @@ def measure(
         while any(child.poll() is None for child in children):
             with suppress(psutil.NoSuchProcess):
                 family = [each for child in children for each in (child, *child.children(True))]
-                sizes = [process.memory_info().rss for process in family]
+                sizes = [_resident(process, shares_once) for process in family]
                 largest, total = max(largest, *sizes), max(total, sum(sizes))
             time.sleep(0.1)
         if failed := max(abs(child.returncode) for child in children):

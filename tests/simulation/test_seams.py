@@ -146,7 +146,7 @@ class Adversaries(Case):
     def test_slips_on_the_seams_are_named(self):
         self.project()
         bases = {"attack.method": "Adversary", "attack.training": "Training"}
-        bases.update(defence="defences.averaging.Mean", server_optimizer="ServerOptimizer")
+        bases.update(defence="defences.Mean", server_optimizer="ServerOptimizer")
         for key, method, returned, rule in (
             ("attack.method", "plan", "None", "must return (Strike, state dict)"),
             ("attack.method", "plan", "Strike(extra=(np.ones((2, 8, 8)), 0)), {}", "(N, 1, 8, 8)"),

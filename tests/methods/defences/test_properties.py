@@ -1,4 +1,5 @@
 import unittest
+from functools import partial
 
 import numpy as np
 import pytest
@@ -41,9 +42,12 @@ class EveryDefence(unittest.TestCase):
     @pytest.mark.slow
     def test_the_order_of_participants_does_not_matter(self, seed):
         rows, order = honest(seed), np.random.RandomState(seed).permutation(9)
-        for name in DEFENCES.keys() - {"bucketing"}:  # Its shuffle is of places.
-            one = served(name, rows, samples=np.arange(1, 10))
-            other = served(name, rows[order], samples=order + 1, ids=order)
+        # Bucketing shuffles places. The authors' FLARE cuts distances at 0, and breaks ties by place.
+        options = {**QUIET, "flare": {"variant": "backfed"}}
+        for name in sorted(DEFENCES.keys() - {"bucketing"}):
+            run = partial(serve, name, options=options.get(name), classes=4)
+            one = run(rows, samples=np.arange(1, 10))
+            other = run(rows[order], samples=order + 1, ids=order)
             assert_allclose(other.weights, one.weights, atol=1e-6, err_msg=name)
             assert_allclose(
                 other.participant_weights, one.participant_weights[order], atol=1e-6, err_msg=name
