@@ -2,6 +2,7 @@
 """Install the locked build of real Caffe into a folder, with py-rattler in place of conda."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -25,3 +26,5 @@ if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit("usage: install_caffe.py FOLDER")
     asyncio.run(install_locked(sys.argv[1]))
+    # With rattler loaded, Python may crash as it shuts down, which would fail a whole install.
+    os._exit(0)
