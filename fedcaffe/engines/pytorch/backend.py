@@ -11,9 +11,10 @@ from fedcaffe.engines.pytorch.device import devices, matrices
 from fedcaffe.engines.pytorch.kernels import buffers
 from fedcaffe.engines.pytorch.scoring.evaluation import Evaluator
 from fedcaffe.engines.pytorch.scoring.inspection import Inspector
+from fedcaffe.engines.pytorch.training.compiled import CompiledTrainer
 from fedcaffe.engines.pytorch.training.lanes import Lanes
 from fedcaffe.engines.pytorch.training.learner import Finished
-from fedcaffe.engines.pytorch.training.trainer import Trainer
+from fedcaffe.engines.pytorch.training.trainer import Trainer, trainer_for
 from fedcaffe.engines.tasks import Inspection, Request, Task, Trained
 from fedcaffe.errors import RunError
 from fedcaffe.nets.workload import Workload
@@ -31,9 +32,9 @@ class TorchBackend:
         lanes = Lanes(workload, device, _MOST_LANES) if on_gpu else None
         self._lanes = lanes if lanes and lanes.can_run else None
         # By the taps of their tasks. Without lanes, the first is made now, so that it fails now.
-        self._trainers: dict[tuple[str, ...], Trainer] = {}
+        self._trainers: dict[tuple[str, ...], Trainer | CompiledTrainer] = {}
         if self._lanes is None:
-            self._trainers[()] = Trainer(workload, device)
+            self._trainers[()] = trainer_for(workload, device)
         self._inspector = Inspector(workload, device)
         self._evaluator = Evaluator(workload, device)
         self.batch_size = workload.test.data.batch_size
@@ -66,7 +67,7 @@ class TorchBackend:
 
     def _alone(self, task: Task) -> Trained:
         if task.taps not in self._trainers:
-            self._trainers[task.taps] = Trainer(self._workload, self._device, task.taps)
+            self._trainers[task.taps] = trainer_for(self._workload, self._device, task.taps)
         try:
             return _with_traces([task], self._trainers[task.taps].run(task, self._weights))
         except RuntimeError as error:

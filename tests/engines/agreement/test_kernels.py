@@ -3,12 +3,10 @@
 import json
 import random
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 
-from fedcaffe.engines.pytorch.graph import fusion
 from tests.engines.agreement.cases import layer
 from tests.engines.agreement.test_agreement import AgreementCase
 
@@ -92,6 +90,22 @@ def random_body(seed):
     )
 
 
+def random_lenet(seed):
+    """A net that trains on compiled steps, and starts with our first layer."""
+    r = random.Random(seed)
+    pool = "pooling_param { kernel_size: 2 stride: 2 }"
+    first = r.choice(["kernel_size: 3 pad: 1", "kernel_size: 5", "kernel_size: [3, 5] pad: [1, 0]"])
+    leaky = layer("ReLU", "relu_param { negative_slope: 0.1 }", "wide", "wide", "leaky")
+    return (
+        (convolution("a", "data", r.choice([16, 20, 29]), first) + relu("a") * r.randint(0, 1))
+        + layer("Pooling", pool, "a", "p", "p")
+        + (convolution("b", "p", r.choice([16, 50]), "kernel_size: 5 pad: 2") + relu("b"))
+        + layer("Pooling", pool, "b", "q", "q")
+        + (dense("wide", "q", r.choice([7, 53])) + r.choice([relu("wide"), leaky]))
+        + dense("fc", "wide", 4)
+    )
+
+
 class Kernels(AgreementCase):
     def add_project(self, name, body, images, batch, height, width, blank_rows=0):
         """One participant holds `images`, and takes steps too small to amplify any rounding."""
@@ -127,12 +141,19 @@ class Kernels(AgreementCase):
 
     @pytest.mark.slow
     def test_random_nets(self):
-        self.enter(mock.patch.object(fusion, "_FEWEST_WEIGHTS", 0))
         for seed in range(10):
             r = random.Random(seed)
             batch = r.randint(3, 7)
             sizes = batch + r.randint(1, 2), batch, r.randint(9, 14), r.randint(9, 14)
             self.add_project(f"net{seed}", random_body(seed), *sizes)
+        self.assert_engines_agree()
+
+    @pytest.mark.slow
+    def test_random_nets_like_mnistnet(self):
+        for seed in range(5):
+            self.add_project(
+                f"net{seed}", random_lenet(seed), 11 + seed, 9, 12, 16, blank_rows=seed
+            )
         self.assert_engines_agree()
 
     @pytest.mark.slow

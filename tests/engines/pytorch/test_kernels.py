@@ -17,10 +17,12 @@ from fedcaffe.engines import availability
 from fedcaffe.engines.pytorch.device.devices import Target
 from fedcaffe.engines.pytorch.graph.rewrite import optimized
 from fedcaffe.engines.pytorch.kernels import buffers, compiler
-from fedcaffe.engines.pytorch.kernels.convolution import Layer, convolve
-from fedcaffe.engines.pytorch.kernels.normalization import Norm
+from fedcaffe.engines.pytorch.kernels.convolution import Convolution, Layer
+from fedcaffe.engines.pytorch.kernels.dense import Dense, Sizes
+from fedcaffe.engines.pytorch.kernels.first_layer import FirstLayer
+from fedcaffe.engines.pytorch.kernels.operation import applied
 from fedcaffe.engines.pytorch.kernels.plans import Plan
-from fedcaffe.engines.pytorch.kernels.pooling import Pool, max_pool
+from fedcaffe.engines.pytorch.kernels.pooling import Pool, Pooling
 from fedcaffe.engines.tasks import Inspection
 from fedcaffe.nets.resnet import resnet
 from tests.engines.agreement import cases
@@ -29,6 +31,15 @@ from tests.engines.agreement.test_kernels import convolution, dense, relu
 from tests.support import ROOT, Case, final_weights, python
 
 CPU = torch.device("cpu")
+
+
+def convolve(layer, images, weights, bias, shortcut, of_norm=()):
+    inputs = [images] if shortcut is None else [images, shortcut]
+    return applied(Convolution(layer), inputs, [weights, bias, *of_norm])
+
+
+def max_pool(pool, images):
+    return applied(Pooling(pool), [images])
 
 
 def with_gradients(function, inputs, dtype):
@@ -50,8 +61,8 @@ class Arithmetic(Case):
         stored = torch.zeros(2, outputs), torch.zeros(2, outputs, dtype=torch.float64)
 
         def ours(images, weights, *affine):
-            layer = Layer(plan, (1, 1), False, Norm(*stored[0], *affine, 0.1, 1e-5))
-            return convolve(layer, images, weights, None, None)
+            layer = Layer(plan, (1, 1), False, (0.1, 1e-5))
+            return convolve(layer, images, weights, None, None, [*stored[0], *affine])
 
         def plain(images, weights, *affine):
             raw = F.conv2d(images, weights, None, stride, 1)
@@ -76,13 +87,69 @@ class Arithmetic(Case):
         for height, width in [(1, 1), (1, 7), (2, 3)]:
             self.assert_normed_convolution(torch.randn(9, 16, height, width), 16)
 
+    def test_each_of_winograds_forms_on_whole_and_ragged_tiles(self):
+        torch.manual_seed(0)
+        for taps, stride, pad, side in [(5, 1, 0, 12), (5, 1, 2, 7), (3, 2, 1, 8), (3, 2, 0, 12)]:
+            layer = Layer(Plan.of(20, 50, (taps, taps), (stride, stride)), (pad, pad), False)
+            self.assertTrue(layer.plan.is_winograd)
+            self.assert_as_in_double_precision(
+                lambda x, w, b, layer=layer: convolve(layer, x, w, b, None),
+                lambda x, w, b, s=stride, p=pad: F.conv2d(x, w, b, s, p),
+                [
+                    torch.rand(3, 20, side, side + 1),
+                    torch.randn(50, 20, taps, taps),
+                    torch.randn(50),
+                ],
+            )
+
+    def test_inner_products_on_batches_that_fill_no_vector_or_several(self):
+        torch.manual_seed(0)
+        for shape, outputs in [((91,), 46), ((1,), 1), ((5, 3, 7), 19)]:
+            sizes = Sizes(int(np.prod(shape)), outputs)
+            for count in (1, 8, 9, 17, 41):
+                inputs = torch.randn(count, *shape), torch.randn(outputs, sizes.inputs)
+                self.assert_as_in_double_precision(
+                    lambda x, w, b, sizes=sizes: applied(Dense(sizes, relu=True), [x], [w, b]),
+                    lambda x, w, b: F.linear(x.flatten(1), w, b).relu(),
+                    [*inputs, torch.rand(outputs) + 3],
+                )
+
+    def test_first_layers_of_any_channels_window_stride_and_padding(self):
+        torch.manual_seed(0)
+        for inputs, outputs, window, stride, pad in [
+            (1, 20, (5, 5), (1, 1), (0, 0)),
+            (3, 6, (3, 7), (2, 1), (1, 3)),
+            (15, 53, (4, 5), (1, 3), (2, 0)),
+        ]:
+            layer = Layer(Plan.of(inputs, outputs, window, stride), pad, relu=True)
+            images = torch.randn(5, inputs, 13, 18)
+            images[:, :, :7] = 0.5  # Ties, which go to the first.
+            self.assert_as_in_double_precision(
+                lambda w, b, x=images, layer=layer: applied(FirstLayer(layer, True), [x], [w, b]),
+                lambda w, b, x=images, s=stride, p=pad: F.max_pool2d(
+                    F.conv2d(x.double(), w, b, s, p), 2
+                ).relu(),
+                [torch.randn(outputs, inputs, *window), torch.randn(outputs)],
+            )
+
+    def test_average_pooling_over_windows_that_overlap_or_leave_gaps(self):
+        images = torch.randn(3, 21, 7, 9, generator=torch.manual_seed(0))
+        for window, stride in [((7, 3), (7, 3)), ((2, 3), (1, 2)), ((1, 1), (5, 2))]:
+            self.assert_as_in_double_precision(
+                lambda x, w=window, s=stride: applied(Pooling(Pool(21, w, s, False, True)), [x]),
+                lambda x, w=window, s=stride: F.avg_pool2d(x, w, s),
+                [images],
+            )
+
     def test_a_mean_far_above_the_deviation(self):
         """Plain sums of squares would lose the variance altogether."""
         torch.manual_seed(0)
         plan, (mean, variance) = Plan.of(16, 16, (3, 3), (1, 1)), torch.zeros(2, 16)
         images, weights = torch.randn(8, 16, 12, 12), torch.randn(16, 16, 3, 3) / 12
-        layer = Layer(plan, (1, 1), False, Norm(mean, variance, None, None, 1.0, 1e-5))
-        convolve(layer, images, weights, torch.full((16,), 3000.0), None)
+        layer = Layer(plan, (1, 1), False, (1.0, 1e-5))
+        convolve(
+            layer, images, weights, torch.full((16,), 3000.0), None, [mean, variance, None, None]
+        )
         self.assert_close(variance, F.conv2d(images, weights, padding=1).var((0, 2, 3)))
 
     def test_a_first_pixel_far_from_the_rest(self):
@@ -132,15 +199,15 @@ class Choice(Case):
         kept = list(workload.train.graph.losses())
         return optimized(workload.train, kept, Target.of(workload, CPU), training=True).nodes
 
-    def test_resnet18_is_twenty_kernels_of_which_thirteen_are_winograds(self):
+    def test_resnet18_has_twenty_convolutions_of_which_sixteen_are_winograds(self):
         self.project(side=32, channels=3, train=40, test=5)
         self.write("net.prototxt", resnet(18, "cifar10", False))
         data = {"dataset": "auto", "root": "data.npz", "participants": 4, "holdout": 0}
         nodes = self.nodes({"layers.data": data, "attack.attackers": 0})
         left = {node.type for node in nodes if "kernel" not in node.attrs}
-        self.assertEqual(left, {"Python", "Pooling", "InnerProduct", "SoftmaxWithLoss"})
-        plans = [node.attrs["plan"] for node in nodes if "kernel" in node.attrs]
-        self.assertEqual(Counter(plan.is_winograd for plan in plans), {True: 13, False: 7})
+        self.assertEqual(left, {"Python", "SoftmaxWithLoss"})
+        plans = [node.attrs["plan"] for node in nodes if "plan" in node.attrs]
+        self.assertEqual(Counter(plan.is_winograd for plan in plans), {True: 16, False: 4})
 
     def test_other_shapes_stay_on_pytorch(self):
         self.project(body=small_resnet(16))
@@ -150,17 +217,10 @@ class Choice(Case):
             {"kernel_size": [13], "pad": [6]},
         ):
             nodes = self.nodes({"layers.b.convolution_param": options})
-            ours = [node.name for node in nodes if "kernel" in node.attrs]
+            ours = [node.name for node in nodes if "plan" in node.attrs]
             self.assertEqual(ours, ["stem", "a", "short"])
         self.project(body=small_resnet(7))
-        self.assertFalse(any("kernel" in node.attrs for node in self.nodes()))
-
-    def test_an_inner_product_is_ours_only_if_it_is_large(self):
-        for outputs, expected in ((1023, []), (1024, ["wide"])):
-            self.project(body=dense("wide", "data", outputs) + dense("fc", "wide", 4))
-            self.assertEqual(
-                [node.name for node in self.nodes() if "kernel" in node.attrs], expected
-            )
+        self.assertFalse(any("plan" in node.attrs for node in self.nodes()))
 
     def test_the_setting_turns_every_one_off(self):
         self.project(body=small_resnet(16), train=60)
@@ -227,11 +287,12 @@ class Choice(Case):
 POOL = """
 import torch
 from fedcaffe.engines.pytorch.kernels import compiler
-from fedcaffe.engines.pytorch.kernels.pooling import Pool, max_pool
+from fedcaffe.engines.pytorch.kernels.pooling import Pool, Pooling
 
 compile_anew = compiler._compiled
 compiler._compiled = lambda module: print("compiled") or compile_anew(module)
-print(max_pool(Pool(16, (2, 2), (2, 2), False), torch.arange(64.0).view(1, 16, 2, 2)).sum().item())
+pooling = Pooling(Pool(16, (2, 2), (2, 2), False))
+print(pooling.forward([torch.arange(64.0).view(1, 16, 2, 2)], ()).sum().item())
 """
 POOLED = f"{float(sum(range(3, 64, 4)))}\n"
 

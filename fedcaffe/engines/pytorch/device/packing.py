@@ -25,6 +25,7 @@ class Packing:
         layout, values = workload.layout, workload.frozen.values
         self.frozen = {key: torch.as_tensor(values[key], device=device) for key in values}
         self.layout, self.parameters, self.size = layout, layout.parameters, layout.size
+        self.learned = [key for key, entry in layout.entries.items() if entry.lr_mult]
 
     def pack(self, values: Tensor) -> Tensor:
         """Lay out a whole vector, or its parameters. It may return its argument."""

@@ -1,36 +1,45 @@
 """Hands the layers that our CPU kernels take to them, joined with the layers that they absorb.
 
 The rule reads the layers' settings and shapes, and never a timing, so a run repeats to the bit.
-Such a node has its function under the attribute `kernel`.
+Such a node has a function under the attribute `kernel`, which makes its `Operation`.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
+from functools import partial
 from typing import Any, Mapping, Optional, Sequence
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from fedcaffe.engines.pytorch.graph.ops import Tensors
 from fedcaffe.engines.pytorch.graph.pairs import is_relu, rewrite_pairs
-from fedcaffe.engines.pytorch.kernels.convolution import Layer, convolve
+from fedcaffe.engines.pytorch.kernels import first_layer
+from fedcaffe.engines.pytorch.kernels.convolution import Convolution, Layer
+from fedcaffe.engines.pytorch.kernels.dense import Dense, Sizes
 from fedcaffe.engines.pytorch.kernels.filters import filters_of
-from fedcaffe.engines.pytorch.kernels.normalization import Norm
+from fedcaffe.engines.pytorch.kernels.operation import Operation
 from fedcaffe.engines.pytorch.kernels.plans import FEWEST_CHANNELS, Plan
-from fedcaffe.engines.pytorch.kernels.pooling import Pool, max_pool
+from fedcaffe.engines.pytorch.kernels.pooling import Pool, Pooling
 from fedcaffe.nets.graph import Graph, Node
 
-_LARGEST_POOL = 3
+_LARGEST_POOL = {"MAX": 3, "AVE": 8}
 _LARGEST_WINDOW = 11
-_FEWEST_WEIGHTS = 2**16
-"""Of an InnerProduct. A smaller one takes longer to hand to a kernel than to compute."""
 
 Params = Mapping[str, Tensor]
+Bound = tuple[Operation, Sequence[Optional[str]]]
+"""An operation, and the key of each blob that it takes."""
 
 
-def fused(graph: Graph, kept: Sequence[str]) -> Graph:
-    graph = replace(graph, nodes=tuple(_claimed(node, graph) for node in graph.nodes))
+def fused(graph: Graph, kept: Sequence[str], training: bool, input_gradients: bool) -> Graph:
+    if not input_gradients:
+        graph = rewrite_pairs(graph, kept, partial(_first_layer_of, graph))
+    nodes = [_claimed(node, graph, training) for node in graph.nodes]
+    if input_gradients:
+        # Winograd's rounding breaks the ties of a max pool, and a pixel's gradient depends on them.
+        nodes = [_with(n, plan=n.attrs["plan"].direct) if "plan" in n.attrs else n for n in nodes]
+    graph = replace(graph, nodes=tuple(nodes))
     for absorb in (_absorb_norm, _absorb_sum, _absorb_relu):
         graph = rewrite_pairs(graph, kept, absorb)
     return graph
@@ -50,29 +59,56 @@ def _with(node: Node, **attrs: Any) -> Node:
     return replace(node, attrs={**node.attrs, **attrs})
 
 
-def _claimed(node: Node, graph: Graph) -> Node:
-    if node.type not in ("Convolution", "InnerProduct", "Pooling") or len(node.inputs) > 1:
+def _claimed(node: Node, graph: Graph, training: bool) -> Node:
+    if "kernel" in node.attrs or len(node.inputs) != 1:
         return node
-    attrs, shape = node.attrs, graph.shapes[node.inputs[0]][1:]
-    if node.type == "Pooling":
-        is_inside = max(*attrs["pad"], *attrs["pad_after"]) <= 0
-        is_small = attrs["method"] == "MAX" and max(attrs["extent"]) <= _LARGEST_POOL
-        is_ours = is_inside and is_small and shape[0] >= FEWEST_CHANNELS
-        return _with(node, kernel=_pooling, relu=False) if is_ours else node
-    outputs = graph.shapes[node.outputs[0]][-1 if node.type == "InnerProduct" else 1]
-    if node.type == "Convolution":
-        is_dense = attrs["group"] == 1 and attrs["dilation"] == (1, 1)
-        plan = Plan.of(shape[0], outputs, attrs["extent"], attrs["stride"])
-    else:
-        is_dense = attrs["axis"] == 1 and not attrs["transpose"] and len(shape) in (1, 3)
-        channels, height, width = (*shape, 1, 1, 1)[:3]
-        plan = Plan(channels, outputs, (height, width), (1, 1), is_winograd=False)
-    if not is_dense or outputs < FEWEST_CHANNELS or max(plan.window) > _LARGEST_WINDOW:
+    attrs, shape = node.attrs, graph.shapes.get(node.inputs[0], ())[1:]
+    if node.type == "Pooling" and _is_inside(node) and shape[0] >= FEWEST_CHANNELS:
+        is_small = max(attrs["extent"]) <= _LARGEST_POOL[attrs["method"]]
+        absorbing = {"relu": False} if attrs["method"] == "MAX" else {}
+        return _with(node, kernel=_pooling, channels=shape[0], **absorbing) if is_small else node
+    if node.type == "InnerProduct" and attrs["axis"] == 1 and not attrs["transpose"]:
+        sizes = Sizes(math.prod(shape), graph.shapes[node.outputs[0]][1])
+        # In scoring it stays linear, so that a trigger's change can be added to its outputs.
+        absorbing = {"relu": False} if training else {}
+        return _with(node, kernel=_inner_product, sizes=sizes, **absorbing)
+    plan = _plan(node, graph)
+    if plan is None or plan.outputs < FEWEST_CHANNELS:
         return node
-    if node.type == "InnerProduct":
-        is_large = plan.depth * outputs >= _FEWEST_WEIGHTS
-        return _with(node, kernel=_inner_product, plan=plan) if is_large else node
     return _with(node, kernel=_convolution, plan=plan, relu=False, blobs=len(node.params))
+
+
+def _is_inside(pooling: Node) -> bool:
+    return bool(max(*pooling.attrs["pad"], *pooling.attrs["pad_after"]) <= 0)
+
+
+def _plan(node: Node, graph: Graph) -> Plan | None:
+    """That of a convolution which has a form that our kernels know."""
+    attrs = node.attrs
+    if node.type != "Convolution" or len(node.inputs) > 1:
+        return None
+    if attrs["group"] > 1 or attrs["dilation"] != (1, 1) or max(attrs["extent"]) > _LARGEST_WINDOW:
+        return None
+    inputs, outputs = (graph.shapes[value][1] for value in (*node.inputs, *node.outputs))
+    return Plan.of(inputs, outputs, attrs["extent"], attrs["stride"])
+
+
+def _first_layer_of(graph: Graph, first: Node, second: Node) -> list[Node] | None:
+    if second.type != "Pooling" or "kernel" in first.attrs or not _is_inside(second):
+        return None
+    pool, plan = (first_layer.POOL, first_layer.POOL), _plan(first, graph)
+    if plan is None or plan.inputs >= FEWEST_CHANNELS:
+        return None
+    if [second.attrs[key] for key in ("method", "extent", "stride")] != ["MAX", pool, pool]:
+        return None
+    if any(node.params for node in graph.leading_to(first.inputs).nodes):
+        return None
+    height, width = np.add(graph.shapes[first.inputs[0]][2:], np.multiply(2, first.attrs["pad"]))
+    if plan.inputs * height * width > first_layer.LARGEST_IMAGE:
+        return None
+    extent, stride = first_layer.pooled_geometry(plan)
+    joined = _with(replace(first, outputs=second.outputs), extent=extent, stride=stride)
+    return [_with(joined, kernel=_first_layer, plan=plan, relu=False)]
 
 
 def _is_open(node: Node) -> bool:
@@ -106,30 +142,46 @@ def _absorb_relu(first: Node, second: Node) -> list[Node] | None:
     return None
 
 
-def _convolution(node: Node, inputs: Tensors, params: Params) -> Tensors:
+def _keys(keys: Sequence[str], count: int) -> list[str | None]:
+    """With None for the last blobs, where the layer lacks them."""
+    return [*keys, *[None] * (count - len(keys))]
+
+
+def _may_be_blank(node: Node) -> bool:
+    """Whether it should give exactly 0 on blank inputs, while its bias is zero.
+
+    Winograd's method gives noise there, and a ReLU would then pass a gradient.
+    """
+    is_ours = node.attrs.get("kernel") is _convolution
+    return is_ours and node.attrs["plan"].is_winograd and "norm" not in node.attrs
+
+
+def deciding_biases(nodes: Sequence[Node], params: Params) -> list[np.ndarray]:
+    """Views of the biases whose layers train by the direct method while they are all zero."""
+    return [params[key].numpy() for n in nodes if _may_be_blank(n) for key in n.params[1:]]
+
+
+def _convolution(node: Node, params: Params, is_trained: bool) -> Bound:
     attrs, plan = node.attrs, node.attrs["plan"]
-    blobs: list[Optional[Tensor]] = [params[key] for key in node.params]
-    weights, bias = params[node.params[0]], blobs[1] if attrs["blobs"] > 1 else None
-    norm = None
-    if "norm" in attrs:
-        norm = Norm(*[*blobs[attrs["blobs"] :], None, None][:4], *attrs["norm"])
-    elif torch.is_grad_enabled() and (bias is None or not bias.any()):
-        # Blank inputs then give exactly 0, where a ReLU passes no gradient. Winograd gives noise.
-        plan = replace(plan, is_winograd=False)
-    layer = Layer(plan, attrs["pad"], attrs["relu"], norm, params.get(_filters_key(node)))
-    return [convolve(layer, inputs[0], weights, bias, inputs[1] if len(inputs) > 1 else None)]
+    own, of_norm = node.params[: attrs["blobs"]], node.params[attrs["blobs"] :]
+    if is_trained and _may_be_blank(node) and not any(params[key].any() for key in own[1:]):
+        plan = plan.direct
+    filters = params.get(_filters_key(node))
+    layer = Layer(plan, attrs["pad"], attrs["relu"], attrs.get("norm"), filters)
+    return Convolution(layer), _keys(own, 2) + _keys(of_norm, 4 if of_norm else 0)
 
 
-def _inner_product(node: Node, inputs: Tensors, params: Params) -> Tensors:
-    """A convolution whose window is the whole image."""
-    plan = node.attrs["plan"]
-    weights, *bias = (params[key] for key in node.params)
-    images = inputs[0].reshape(len(inputs[0]), plan.inputs, *plan.window)
-    weights = weights.reshape(plan.outputs, plan.inputs, *plan.window)
-    layer = Layer(plan, (0, 0), relu=False, filters=params.get(_filters_key(node)))
-    return [convolve(layer, images, weights, bias[0] if bias else None, None).flatten(1)]
+def _first_layer(node: Node, params: Params, is_trained: bool) -> Bound:
+    attrs = node.attrs
+    layer = Layer(attrs["plan"], attrs["pad"], attrs["relu"], None, params.get(_filters_key(node)))
+    return first_layer.FirstLayer(layer, is_trained), _keys(node.params, 2)
 
 
-def _pooling(node: Node, inputs: Tensors, params: Params) -> Tensors:
-    attrs, channels = node.attrs, inputs[0].shape[1]
-    return [max_pool(Pool(channels, attrs["extent"], attrs["stride"], attrs["relu"]), inputs[0])]
+def _inner_product(node: Node, params: Params, is_trained: bool) -> Bound:
+    return Dense(node.attrs["sizes"], node.attrs.get("relu", False)), _keys(node.params, 2)
+
+
+def _pooling(node: Node, params: Params, is_trained: bool) -> Bound:
+    attrs = node.attrs
+    geometry = attrs["channels"], attrs["extent"], attrs["stride"]
+    return Pooling(Pool(*geometry, attrs.get("relu", False), attrs["method"] == "AVE")), ()

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fedcaffe.engines.pytorch.kernels.loss import LOSS_CAP
 from fedcaffe.nets.tensors import reshaped, slice_sizes
 
 Attrs = Mapping[str, Any]
@@ -22,7 +23,6 @@ RealRows = Optional[Tensor]
 Op = Callable[[Attrs, Tensors, Tensors, RealRows], Union[Tensor, Tensors]]
 
 _ONEDNN_BLOCK = 16
-_LOSS_CAP = -math.log(np.finfo(np.float32).tiny)
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -215,8 +215,7 @@ def _by_label(a: Attrs, x: Tensors, rows: RealRows) -> tuple[Tensor, Tensor, Ten
 def softmax_loss(a: Attrs, x: Tensors, p: Tensors, rows: RealRows) -> Tensors:
     scores, labels, counted = _by_label(a, x, rows)
     losses = -scores.log_softmax(1).gather(1, labels)
-    # Caffe caps each loss, and not its gradient.
-    losses = losses.detach().clamp(max=_LOSS_CAP) + (losses - losses.detach())
+    losses = losses.detach().clamp(max=LOSS_CAP) + (losses - losses.detach())
     outer = scores.shape[0] * (1 if rows is None else rows.mean())
     divisor: Any = {"FULL": outer * scores.shape[2], "BATCH_SIZE": outer, "NONE": 1}.get(
         a["divisor"]

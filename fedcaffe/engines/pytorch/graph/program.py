@@ -13,6 +13,7 @@ from fedcaffe.engines.pytorch.device.devices import Target
 from fedcaffe.engines.pytorch.graph import ops
 from fedcaffe.engines.pytorch.graph.blobs import Blob, python_layer
 from fedcaffe.engines.pytorch.graph.rewrite import optimized
+from fedcaffe.engines.pytorch.kernels.operation import applied
 from fedcaffe.engines.pytorch.modules.running import Runner
 from fedcaffe.nets.graph import MODULE, Node, blob_name
 from fedcaffe.nets.workload import PhaseNet
@@ -113,7 +114,8 @@ class Program:
     ) -> ops.Tensors:
         inputs = flowing(node, inputs)
         if "kernel" in node.attrs:
-            return node.attrs["kernel"](node, inputs, params)
+            operation, keys = node.attrs["kernel"](node, params, torch.is_grad_enabled())
+            return [applied(operation, inputs, [key and params[key] for key in keys])]
         if self.runner and node.type == MODULE:
             return self.runner(inputs[0])
         blobs = [params[key] for key in node.params]

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import struct
 import tempfile
 import threading
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 from torch import Tensor, float32
 
-from fedcaffe.engines.pytorch.kernels.emitter import FLOAT, INTEGER, POINTER, Code
+from fedcaffe.engines.pytorch.kernels.emitter import FLOAT, INTEGER, KERNEL, POINTER, Code
 from fedcaffe.engines.pytorch.kernels.processor import processor
 from layers.cache_folder import cache_folder
 
@@ -26,22 +28,45 @@ _COMPILING = threading.Lock()
 _SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
 _SOURCE_DIGEST = hashlib.sha256(llvmlite.__version__.encode() + _SOURCES).hexdigest()
 
-_Loaded = tuple[Callable[..., None], llvm.ExecutionEngine]
-"""A function, and what owns its code."""
+_PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+
+
+class _Loaded(NamedTuple):
+    function: Callable[[bytes], None]
+    address: int
+    arguments: struct.Struct
+    owner: llvm.ExecutionEngine
+
+
+class Call(NamedTuple):
+    """A kernel with its arguments."""
+
+    function: Callable[[bytes], None]
+    address: int
+    arguments: bytes
+    tensors: list[Tensor]
+    """Those that the arguments point to."""
+
+    def run(self) -> None:
+        self.function(self.arguments)
+
+
+recorder: ContextVar[Callable[[Call], None] | None] = ContextVar("recorder", default=None)
+"""While there is one, it is given each call, and no kernel runs."""
 
 
 class _Slot:
     """An argument that is known only when the kernel runs."""
 
-    def __init__(self, llvm_type: ir.Type, c_type: Any) -> None:
-        self.llvm_type, self.c_type = llvm_type, c_type
+    def __init__(self, llvm_type: ir.Type, packing: str) -> None:
+        self.llvm_type, self.packing = llvm_type, packing
 
     def __repr__(self) -> str:
         return str(self.llvm_type)
 
 
-_ADDRESS = _Slot(POINTER, ctypes.c_void_p)
-_NUMBERS = {int: _Slot(INTEGER, ctypes.c_int64), float: _Slot(FLOAT, ctypes.c_float)}
+_ADDRESS = _Slot(POINTER, "Q")
+_NUMBERS = {int: _Slot(INTEGER, "q"), float: _Slot(FLOAT, "f4x")}
 
 
 class Kernel:
@@ -56,10 +81,14 @@ class Kernel:
         self._loaded: dict[Any, _Loaded] = {}
 
     def __call__(self, *arguments: Any) -> None:
+        (recorder.get() or Call.run)(self.bound(*arguments))
+
+    def bound(self, *arguments: Any) -> Call:
         values: list[Any] = []
-        signature = _signature(arguments, values)
-        function, _ = self._loaded.get(signature) or self._first_call(signature)
-        function(*values)
+        tensors: list[Tensor] = []
+        signature = _signature(arguments, values, tensors)
+        loaded = self._loaded.get(signature) or self._first_call(signature)
+        return Call(loaded.function, loaded.address, loaded.arguments.pack(*values), tensors)
 
     def _first_call(self, signature: Any) -> _Loaded:
         with _COMPILING:
@@ -78,13 +107,14 @@ class Kernel:
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
         engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
         engine.finalize_object()
-        prototype = ctypes.CFUNCTYPE(None, *(slot.c_type for slot in slots))
-        return prototype(engine.get_function_address(name)), engine
+        address = engine.get_function_address(name)
+        arguments = struct.Struct("=" + "".join(slot.packing for slot in slots))
+        return _Loaded(_PROTOTYPE(address), address, arguments, engine)
 
     def _module(self, signature: Any, slots: list[_Slot]) -> ir.Module:
         module = ir.Module()
-        kind = ir.FunctionType(ir.VoidType(), [slot.llvm_type for slot in slots])
-        code = Code(ir.Function(module, kind, self._write.__name__))
+        function = ir.Function(module, KERNEL, self._write.__name__)
+        code = Code(function, [slot.llvm_type for slot in slots])
         self._write(code, *_filled(signature, iter(code.arguments)))
         code.end()
         return module
@@ -94,7 +124,7 @@ def _rebuilt(like: tuple[Any, ...], items: list[Any]) -> Any:
     return tuple.__new__(type(like), items)
 
 
-def _signature(arguments: tuple[Any, ...], values: list[Any]) -> Any:
+def _signature(arguments: tuple[Any, ...], values: list[Any], tensors: list[Tensor]) -> Any:
     """`arguments` with a slot in place of each thing that moves to `values`."""
     items = []
     for item in arguments:
@@ -102,11 +132,12 @@ def _signature(arguments: tuple[Any, ...], values: list[Any]) -> Any:
             values.append(item)
             item = _NUMBERS[type(item)]
         elif isinstance(item, tuple):
-            item = _signature(item, values)
+            item = _signature(item, values, tensors)
         elif isinstance(item, Tensor):
             if item.dtype != float32:
                 raise TypeError(f"a kernel reads float32, not {item.dtype}")
             values.append(item.data_ptr())
+            tensors.append(item)
             item = _ADDRESS
         items.append(item)
     return _rebuilt(arguments, items)

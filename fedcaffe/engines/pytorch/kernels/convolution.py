@@ -1,15 +1,19 @@
-"""A convolution with the BatchNorm, sum and ReLU that follow it, as one operation of autograd."""
+"""A convolution with the BatchNorm, sum and ReLU that follow it, as one operation."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from fedcaffe.engines.pytorch.kernels import buffers, normalization, passes
-from fedcaffe.engines.pytorch.kernels.filters import empty_filters, filters_of, weight_gradient
+from fedcaffe.engines.pytorch.kernels import buffers, normalization, passes, pointwise
+from fedcaffe.engines.pytorch.kernels.filters import (
+    empty_filters,
+    filters_of,
+    write_weight_gradient,
+)
 from fedcaffe.engines.pytorch.kernels.normalization import Moments, Norm, Statistics, Upstream
+from fedcaffe.engines.pytorch.kernels.operation import Operation, Slots, Tensors
 from fedcaffe.engines.pytorch.kernels.passes import Ending, Gradients
 from fedcaffe.engines.pytorch.kernels.plans import Frame, Plan
 from fedcaffe.engines.pytorch.kernels.tiles import Workspace
@@ -19,35 +23,32 @@ class Layer(NamedTuple):
     plan: Plan
     pad: tuple[int, int]
     relu: bool
-    norm: Norm | None = None
+    norm: tuple[float, float] | None = None
+    """A BatchNorm's momentum and eps."""
     filters: Tensor | None = None
     """Those of the weights, if they are at hand."""
 
 
-def convolve(
-    layer: Layer, images: Tensor, weights: Tensor, bias: Tensor | None, shortcut: Tensor | None
-) -> Tensor:
-    affine = (layer.norm.gain, layer.norm.shift) if layer.norm else (None, None)
-    outputs: Tensor = _Convolution.apply(layer, images, weights, bias, shortcut, *affine)
-    return outputs
+class Convolution(Operation):
+    """Its inputs are the images and any shortcut.
 
+    Its blobs are the weights and the bias, then with a BatchNorm its mean, variance, gain and
+    shift. The bias, the gain and the shift may be None.
+    """
 
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        layer: Layer,
-        images: Tensor,
-        weights: Tensor,
-        bias: Tensor | None,
-        shortcut: Tensor | None,
-        *affine: Tensor | None,
-    ) -> Tensor:
-        plan = layer.plan
-        frame = Frame.of(images.shape, plan.window, plan.stride, layer.pad, plan.side)
+    can_add = True
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+
+    def forward(self, inputs: Tensors, blobs: Slots) -> Tensor:
+        layer, plan = self._layer, self._layer.plan
+        weights, bias, *of_norm = blobs
+        assert weights is not None
+        frame = Frame.of(inputs[0].shape, plan.window, plan.stride, layer.pad, plan.side)
         shape = frame.output_shape(plan.outputs)
-        images = buffers.checked_images(images, frame.input_shape(plan.inputs))
-        shortcut = None if shortcut is None else buffers.checked_images(shortcut, shape)
+        images = buffers.checked_values(inputs[0], frame.input_shape(plan.inputs))
+        shortcut = buffers.checked_values(inputs[1], shape) if len(inputs) > 1 else None
         filters = filters_of(plan, weights) if layer.filters is None else layer.filters
         operands = plan, frame, Workspace.of(plan), images, filters
         raw = table = None
@@ -57,39 +58,52 @@ class _Convolution(torch.autograd.Function):
         else:
             blocks, pixels = plan.blocks(frame), frame.pixels
             raw = buffers.empty_images(*shape)
-            table = buffers.zeros(len(Statistics._fields), plan.outputs)
-            moments = buffers.zeros(blocks, len(Moments._fields), plan.outputs)
+            table = pointwise.cleared(len(Statistics._fields), plan.outputs)
+            moments = pointwise.cleared(blocks, len(Moments._fields), plan.outputs)
             passes.forward(*operands, Ending(bias, moments), raw)
-            normalization.summarize(plan, moments, blocks, pixels, layer.norm, table)
+            norm = Norm._make([*of_norm, *layer.norm])
+            normalization.summarize(plan, moments, blocks, pixels, norm, table)
             normalization.normalize(plan, pixels, raw, table, shortcut, layer.relu, outputs)
-        ctx.plan, ctx.frame = plan, frame
-        ctx.relu_of_raw = layer.relu and raw is not None and shortcut is None
-        rectified = outputs if layer.relu and not ctx.relu_of_raw else None
-        ctx.save_for_backward(images, filters, raw, table, rectified)
+        relu_of_raw = layer.relu and raw is not None and shortcut is None
+        self._frame, self._images, self._filters = frame, images, filters
+        self._upstream = Upstream(None, raw, table, relu_of_raw)
+        self._rectified = outputs.data if layer.relu and not relu_of_raw else None
         return outputs
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        plan, frame = ctx.plan, ctx.frame
-        images, filters, raw, table, rectified = ctx.saved_tensors
-        _, of_images, of_weights, of_bias, *_ = needed = ctx.needs_input_grad
-        gradient = buffers.checked_images(gradient, frame.output_shape(plan.outputs))
-        upstream = Upstream(gradient, raw, table, ctx.relu_of_raw)
-        passed = None if rectified is None else buffers.empty_images(*gradient.shape)
-        shift, gain = sums = buffers.zeros(2, plan.outputs)
-        if of_bias or raw is not None or passed is not None:
-            normalization.sum_gradient(plan, frame.pixels, upstream, rectified, passed, sums)
-        if passed is not None:
-            upstream = upstream._replace(gradient=passed)
-        found = Gradients(
-            empty_filters(plan) if of_weights else None,
-            buffers.empty_images(*images.shape) if of_images else None,
-            buffers.empty(plan.planes * plan.flipped_plane) if of_images else None,
-        )
-        if of_weights or of_images:
-            passes.backward(plan, frame, Workspace.of(plan), images, filters, upstream, found)
-        weights = weight_gradient(plan, found.filters) if of_weights else None
+    def backward(self, gradient: Tensor, of_inputs: Slots, of_blobs: Slots, adds: bool) -> None:
+        plan, frame = self._layer.plan, self._frame
+        of_images, of_shortcut = (*of_inputs, None)[:2]
+        of_weights = of_blobs[0]
+        upstream = self._through_ending(gradient, of_shortcut, of_blobs)
+        if of_weights is None and of_images is None:
+            return
+        filters = None if of_weights is None else empty_filters(plan)
+        flipped = None if of_images is None else buffers.empty(plan.planes * plan.flipped_plane)
+        found = Gradients(filters, of_images, flipped, adds)
+        workspace = Workspace.of(plan)
+        passes.backward(plan, frame, workspace, self._images, self._filters, upstream, found)
+        if filters is not None and of_weights is not None:
+            write_weight_gradient(plan, filters, of_weights)
+
+    def _through_ending(
+        self, gradient: Tensor, of_shortcut: Tensor | None, of_blobs: Slots
+    ) -> Upstream:
+        """Write the gradients of all that comes after the products, and give theirs."""
+        plan, upstream = self._layer.plan, self._upstream._replace(gradient=gradient)
+        _, of_bias, _, _, of_gain, of_shift = (*of_blobs, None, None, None, None)[:6]
+        is_normed, passed = upstream.raw is not None, None
+        if self._rectified is not None:
+            passed = buffers.empty_images(*gradient.shape) if of_shortcut is None else of_shortcut
+        elif of_shortcut is not None:
+            pointwise.copy(gradient, of_shortcut)
+        if of_bias is None and passed is None and not is_normed:
+            return upstream
+        shift, gain = sums = pointwise.cleared(2, plan.outputs)
+        channels, pixels = normalization.Channels(plan.outputs), self._frame.pixels
+        normalization.sum_gradient(channels, pixels, upstream, self._rectified, passed, sums)
         # BatchNorm takes away whatever a bias before it adds.
-        bias = shift if raw is None else torch.zeros_like(shift)
-        gradients = None, found.images, weights, bias, upstream.gradient, gain, shift
-        return tuple(each if wanted else None for each, wanted in zip(gradients, needed))
+        bias = pointwise.cleared(plan.outputs) if is_normed and of_bias is not None else shift
+        for found, place in ((bias, of_bias), (gain, of_gain), (shift, of_shift)):
+            if place is not None:
+                pointwise.copy(found, place)
+        return upstream if passed is None else upstream._replace(gradient=passed)

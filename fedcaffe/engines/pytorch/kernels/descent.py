@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from fedcaffe.engines.pytorch.kernels.compiler import Kernel
 from fedcaffe.engines.pytorch.kernels.emitter import Code, Value
-from fedcaffe.engines.pytorch.kernels.processor import processor
+from fedcaffe.engines.pytorch.kernels.pointwise import vectors
+
+
+class Descent(NamedTuple):
+    rate_factor: float
+    decay: float
+    momentum: float
 
 
 def descend(
-    weights: Tensor, gradient: Tensor, history: Tensor, rate: Tensor, decay: float, momentum: float
+    weights: Tensor, gradient: Tensor, history: Tensor, rate: Tensor, descent: Descent
 ) -> None:
-    """On contiguous vectors of one length."""
-    size, width = len(weights), processor().width
-    settings = float(rate), float(decay), float(momentum)
-    whole = size - size % width
-    if whole:
-        _descend(weights, gradient, history, whole, True, *settings)
-    if whole < size:
-        _descend(weights[whole:], gradient[whole:], history[whole:], size - whole, False, *settings)
+    """Take a step on contiguous tensors of one size. The `rate` is read when the kernel runs."""
+    _descend(weights, gradient, history, weights.numel(), rate, tuple(map(float, descent)))
 
 
 @Kernel
@@ -29,14 +31,15 @@ def _descend(
     gradient: Value,
     history: Value,
     size: Value,
-    in_vectors: bool,
-    *settings: Value,
+    rate: Value,
+    descent: tuple[Value, ...],
 ) -> None:
-    width = processor().width if in_vectors else 1
-    rate, decay, momentum = (setting.spread(width) for setting in settings)
-    for start in code.loop(size, width):
+    factor, decay, momentum = (setting.spread(1) for setting in descent)
+    rate = rate.load(1) * factor
+    for start, width in vectors(code, size):
         old = (weights + start).load(width)
-        pull = old.times_plus(decay, (gradient + start).load(width))
-        step = (history + start).load(width).times_plus(momentum, pull * rate)
+        pull = old.times_plus(decay.spread(width), (gradient + start).load(width))
+        past = (history + start).load(width)
+        step = past.times_plus(momentum.spread(width), pull * rate.spread(width))
         (history + start).store(step)
         (weights + start).store(old - step)

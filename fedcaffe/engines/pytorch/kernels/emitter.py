@@ -11,6 +11,8 @@ from typing import Any, Iterator, Sequence, Union
 from llvmlite import ir
 
 FLOAT, INTEGER, POINTER = ir.FloatType(), ir.IntType(64), ir.PointerType()
+KERNEL = ir.FunctionType(ir.VoidType(), [POINTER])
+"""A kernel takes the address of its arguments, which have 64 bits each."""
 _INT32 = ir.IntType(32)
 
 Index = Union["Value", int]
@@ -21,7 +23,10 @@ def _lanes(indices: Sequence[int]) -> ir.Constant:
 
 
 class Value:
-    """An integer that is not negative where it is divided, a vector, or a pointer to floats."""
+    """An integer that is not negative where it is divided, a vector, or a pointer to floats.
+
+    A vector holds floats, unless it comes from `lane_numbers`.
+    """
 
     def __init__(self, builder: ir.IRBuilder, raw: Any) -> None:
         self._builder, self.raw = builder, raw
@@ -37,15 +42,20 @@ class Value:
     def _is_vector(self) -> bool:
         return isinstance(self.raw.type, ir.VectorType)
 
+    @property
+    def _has_floats(self) -> bool:
+        return self._is_vector and self.raw.type.element == FLOAT
+
     def _like(self, other: Value | float) -> Any:
         if isinstance(other, Value):
             return other.raw
         if self._is_vector:
-            return ir.Constant(self.raw.type, [float(other)] * self.width)
+            number = float(other) if self._has_floats else other
+            return ir.Constant(self.raw.type, [number] * self.width)
         return ir.Constant(INTEGER, other)
 
     def _arithmetic(self, name: str, other: Value | float) -> Value:
-        operation = getattr(self._builder, f"f{name}" if self._is_vector else name)
+        operation = getattr(self._builder, f"f{name}" if self._has_floats else name)
         return self._new(operation(self.raw, self._like(other)))
 
     def __add__(self, other: Value | float) -> Value:
@@ -75,6 +85,12 @@ class Value:
 
     def __or__(self, other: Value) -> Value:
         return self._new(self._builder.or_(self.raw, other.raw))
+
+    def __xor__(self, other: Value) -> Value:
+        return self._new(self._builder.xor(self.raw, other.raw))
+
+    def __rshift__(self, bits: int) -> Value:
+        return self._new(self._builder.lshr(self.raw, self._like(bits)))
 
     def __gt__(self, other: Value | float) -> Value:
         compare = self._builder.fcmp_ordered if self._is_vector else self._builder.icmp_signed
@@ -121,6 +137,32 @@ class Value:
     def sqrt(self) -> Value:
         return self._intrinsic("sqrt")
 
+    def exp(self) -> Value:
+        return self._intrinsic("exp")
+
+    def log(self) -> Value:
+        return self._intrinsic("log")
+
+    def in_first_lane(self) -> Value:
+        return self._new(self._builder.extract_element(self.raw, _INT32(0)))
+
+    def as_integer(self) -> Value:
+        """The whole number in a vector's first lane."""
+        return self._new(self._builder.fptosi(self.in_first_lane().raw, INTEGER))
+
+    def as_floats(self) -> Value:
+        """A vector of integers, converted."""
+        return self._new(self._builder.sitofp(self.raw, ir.VectorType(FLOAT, self.width)))
+
+    def lane_numbers(self, width: int, step: int = 1) -> Value:
+        """A vector of 32-bit integers that counts up from this one."""
+        empty = ir.Constant(ir.VectorType(_INT32, 1), None)
+        first = self._builder.insert_element(
+            empty, self._builder.trunc(self.raw, _INT32), _INT32(0)
+        )
+        counting = self._new(_lanes([lane * step for lane in range(width)]))
+        return self._new(first).spread(width) + counting
+
     def shuffled(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """The lanes of `other` are numbered after this vector's."""
         second = self if other is None else other
@@ -134,12 +176,26 @@ class Value:
         """A number, or a vector's first lane, in each of `width` lanes."""
         if self._is_vector:
             return self.shuffled([0] * width)
-        number = self.raw if self.raw.type == FLOAT else self._builder.uitofp(self.raw, FLOAT)
+        number = self.raw if self.raw.type == FLOAT else self._converted()
         empty = ir.Constant(ir.VectorType(FLOAT, 1), None)
         return self._new(self._builder.insert_element(empty, number, _INT32(0))).spread(width)
 
+    def _converted(self) -> Any:
+        # Converting a signed number is one instruction, but a true condition would be -1.
+        convert = self._builder.sitofp if self.raw.type == INTEGER else self._builder.uitofp
+        return convert(self.raw, FLOAT)
+
     def load(self, width: int) -> Value:
         return self._new(self._builder.load(self.raw, align=4, typ=ir.VectorType(FLOAT, width)))
+
+    def load_integer(self) -> Value:
+        """The 64 bits here, which take the room of two floats."""
+        return self._new(self._builder.load(self.raw, align=4, typ=INTEGER))
+
+    def call(self, arguments: Value) -> None:
+        """Call the kernel whose address is stored here."""
+        kernel = self._builder.load(self.raw, align=4, typ=KERNEL.as_pointer())
+        self._builder.call(kernel, [arguments.raw])
 
     def store(self, vector: Value) -> None:
         self._builder.store(vector.raw, self.raw, align=4)
@@ -175,11 +231,16 @@ class Variable:
 class Code:
     """The body of one function."""
 
-    def __init__(self, function: ir.Function) -> None:
+    def __init__(self, function: ir.Function, types: Sequence[ir.Type]) -> None:
         entry, body = function.append_basic_block(), function.append_basic_block()
         ir.IRBuilder(entry).branch(body)
         self._builder = ir.IRBuilder(body)
-        self.arguments = [Value(self._builder, argument) for argument in function.args]
+        self.arguments = []
+        for number, kind in enumerate(types):
+            place = self._builder.gep(function.args[0], [INTEGER(number)], source_etype=INTEGER)
+            self.arguments.append(
+                Value(self._builder, self._builder.load(place, align=4, typ=kind))
+            )
 
     def end(self) -> None:
         self._builder.ret_void()

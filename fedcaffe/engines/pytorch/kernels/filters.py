@@ -22,10 +22,8 @@ def filters_of(plan: Plan, weights: Tensor) -> Tensor:
     return filters
 
 
-def weight_gradient(plan: Plan, filter_gradient: Tensor) -> Tensor:
-    gradient = buffers.empty(plan.outputs, plan.inputs, *plan.window)
+def write_weight_gradient(plan: Plan, filter_gradient: Tensor, gradient: Tensor) -> None:
     _to_weights(plan, filter_gradient, gradient, _panel(plan))
-    return gradient
 
 
 def filter_plane(plan: Plan, filters: Value, plane: Value | int) -> Matrix:
@@ -49,7 +47,7 @@ def _to_filters(code: Code, plan: Plan, weights: Value, filters: Value, room: Va
     if not plan.is_winograd:
         transpose(code, _by_taps(plan, filters), by_rows(weights, size), (plan.outputs, size))
         return
-    matrix = winograd.transforms(plan.window[0]).filters
+    matrix = plan.transforms.filters
     for first, count in code.spans(plan.outputs, panel):
         transpose(code, by_rows(room, panel), by_rows(weights + first * size, size), (count, size))
         for channel in code.loop(plan.inputs):
@@ -68,7 +66,7 @@ def _to_weights(code: Code, plan: Plan, filters: Value, weights: Value, room: Va
         by_taps = _by_taps(plan, filters)
         transpose(code, by_rows(weights, size), by_taps, (size, plan.outputs), rounds_up=False)
         return
-    matrix = winograd.transforms(plan.window[0]).filters.T
+    matrix = plan.transforms.filters.T
     for first, count in code.spans(plan.outputs, panel):
         for channel in code.loop(plan.inputs):
             for column, width in code.spans(processor().rounded(count), processor().width):

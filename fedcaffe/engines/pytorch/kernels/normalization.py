@@ -6,8 +6,12 @@ the gradient as it reads it. The passes here are the two that must see the whole
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, Iterator, NamedTuple
 
+from torch import Tensor
+
+from fedcaffe.engines.pytorch.kernels import buffers, pointwise
 from fedcaffe.engines.pytorch.kernels.compiler import Kernel
 from fedcaffe.engines.pytorch.kernels.emitter import Code, Value
 from fedcaffe.engines.pytorch.kernels.plans import Plan
@@ -146,10 +150,28 @@ def normalize(
             (outputs + offset).store(values.rectified() if relu else values)
 
 
+@dataclass(frozen=True)
+class Channels:
+    count: int
+
+
+def through_bias(gradient: Tensor, rectified: Tensor | None, of_bias: Tensor | None) -> Tensor:
+    """The gradient before a bias and the ReLU that gave `rectified`. It writes the bias's own."""
+    if rectified is None and of_bias is None:
+        return gradient
+    channels = gradient.shape[1]
+    passed = None if rectified is None else buffers.empty_values(*gradient.shape)
+    sums, pixels = pointwise.cleared(channels), gradient.numel() // channels
+    sum_gradient(Channels(channels), pixels, Upstream(gradient), rectified, passed, sums)
+    if of_bias is not None:
+        pointwise.copy(sums, of_bias)
+    return gradient if passed is None else passed
+
+
 @Kernel
 def sum_gradient(
     code: Code,
-    plan: Plan,
+    of_outputs: Channels,
     pixels: Value,
     upstream: Upstream,
     outputs: Value | None,
@@ -160,7 +182,7 @@ def sum_gradient(
 
     With a ReLU's `outputs`, the gradient goes through that first, and is then stored in `passed`.
     """
-    channels, table = plan.outputs, upstream.table
+    channels, table = of_outputs.count, upstream.table
     for start, count, channel, width in _chunks(code, channels, pixels):
         statistics = None if table is None else Statistics.read(table + channel, channels, width)
         total, product = (code.variable(code.vector(0, width)) for _ in range(2))

@@ -37,6 +37,8 @@ class Gradients(NamedTuple):
     filters: Any
     images: Any
     flipped: Any
+    adds: bool = False
+    """Whether `images` holds a gradient already, which this one is added to."""
 
 
 @Kernel
@@ -160,10 +162,11 @@ def backward(
                     transpose(code, right, source, (plan.depth, plan.outputs))
                 multiply(code, inputs, outputs, right, (count, plan.outputs, plan.depth), ahead)
         for tile in tiles.walk(first, count) if of_images else ():
-            # An image is cleared at its first tile, so that it is in the cache for the rest.
-            with code.when((tile.top + tile.left).equals(0)):
-                size = frame.height * frame.width * plan.inputs
-                (gradients.images + tile.image * size).clear(size)
+            if not gradients.adds:
+                # An image is cleared at its first tile, so that it is in the cache for the rest.
+                with code.when((tile.top + tile.left).equals(0)):
+                    size = frame.height * frame.width * plan.inputs
+                    (gradients.images + tile.image * size).clear(size)
             tiles.scatter(tile, gradients.images)
 
 

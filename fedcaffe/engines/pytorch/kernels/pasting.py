@@ -30,7 +30,7 @@ class _Sheet(NamedTuple):
     @classmethod
     def of(cls, images: Tensor, like: Tensor, top: int, left: int) -> _Sheet:
         _, _, height, width = images.shape
-        images = buffers.checked_images(images, (*like.shape[:2], height, width))
+        images = buffers.checked_values(images, (*like.shape[:2], height, width))
         return cls(images, top, left, height, width)
 
     def pixel(self, image: Value, y: Value, x: Value) -> Value:

@@ -1,14 +1,14 @@
 """How our kernels cut a convolution into matrix products.
 
 Each tile of outputs is a row, and a block of rows is multiplied by the filters, plane by plane.
-Winograd's method has 36 planes. The direct method has one, and a tile is a pixel whose row holds
-its whole window.
+Winograd's method has 36 to 81 planes. The direct method has one, and a tile is a pixel whose row
+holds its whole window.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Sequence
 
@@ -20,6 +20,8 @@ FEWEST_CHANNELS = 16
 """With fewer, vectors are part empty, and the transforms cost more than they save."""
 
 _CACHED_FLOATS = 80_000
+_SQUARES = {((3, 3), (1, 1)): 6, ((5, 5), (1, 1)): 8, ((3, 3), (2, 2)): 9}
+"""By window and stride."""
 
 Pair = tuple[int, int]
 
@@ -66,12 +68,27 @@ class Plan:
     outputs: int
     window: Pair
     stride: Pair
-    is_winograd: bool
+    square: int
+    """The side of Winograd's tile of inputs, or 0 for the direct method."""
 
     @classmethod
     def of(cls, inputs: int, outputs: int, window: Pair, stride: Pair) -> Plan:
-        fits = window in ((3, 3), (5, 5)) and stride == (1, 1)
-        return cls(inputs, outputs, window, stride, fits and inputs >= FEWEST_CHANNELS)
+        square = _SQUARES.get((window, stride), 0) if inputs >= FEWEST_CHANNELS else 0
+        return cls(inputs, outputs, window, stride, square)
+
+    @cached_property
+    def direct(self) -> Plan:
+        return replace(self, square=0)
+
+    @property
+    def is_winograd(self) -> bool:
+        return self.square > 0
+
+    @cached_property
+    def transforms(self) -> winograd.Transforms:
+        if self.stride != (1, 1):
+            return winograd.strided_transforms()
+        return winograd.transforms(self.window[0], self.square)
 
     def tiles(self, frame: Frame) -> tuple[Any, Any]:
         """How many there are down and across an image."""
@@ -88,11 +105,11 @@ class Plan:
     @cached_property
     def side(self) -> int:
         """Of a tile of outputs."""
-        return winograd.SIDE + 1 - self.window[0] if self.is_winograd else 1
+        return (self.square - self.window[0]) // self.stride[0] + 1 if self.is_winograd else 1
 
     @cached_property
     def planes(self) -> int:
-        return winograd.SIDE**2 if self.is_winograd else 1
+        return self.square**2 if self.is_winograd else 1
 
     @cached_property
     def depth(self) -> int:
@@ -102,9 +119,13 @@ class Plan:
     @cached_property
     def block(self) -> int:
         """Tiles at a time. Few stay in the cache; many make it worth fetching large filters."""
-        if not self.is_winograd or self.outputs >= 128:
-            return 64
-        return 32 if self.outputs >= 64 else 16
+        if not self.is_winograd:
+            least = 64
+        elif self.outputs >= 128:
+            least = 96
+        else:
+            least = 48 if self.outputs >= 64 else 24
+        return math.ceil(least / processor().rows) * processor().rows
 
     @cached_property
     def stays_in_cache(self) -> bool:
@@ -116,8 +137,7 @@ class Plan:
         return (lines + (lines % 8 == 0)) * LINE
 
     def plane_size(self, columns: int) -> int:
-        rows = math.ceil(self.block / processor().rows) * processor().rows
-        return rows * self.row_size(columns) + LINE
+        return self.block * self.row_size(columns) + LINE
 
     @cached_property
     def filter_plane(self) -> int:

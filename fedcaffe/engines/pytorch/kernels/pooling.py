@@ -1,17 +1,17 @@
-"""Max pooling over windows that lie inside the image, with the ReLU that follows it."""
+"""Pooling over windows that lie inside the image. Max pooling may take its ReLU with it."""
 
 from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, Iterator
+from typing import Iterator
 
-import torch
 from torch import Tensor
 
 from fedcaffe.engines.pytorch.kernels import buffers
 from fedcaffe.engines.pytorch.kernels.compiler import Kernel
 from fedcaffe.engines.pytorch.kernels.emitter import Code, Value
+from fedcaffe.engines.pytorch.kernels.operation import Operation, Slots, Tensors
 from fedcaffe.engines.pytorch.kernels.plans import Frame
 from fedcaffe.engines.pytorch.kernels.processor import processor
 
@@ -22,34 +22,27 @@ class Pool:
     window: tuple[int, int]
     stride: tuple[int, int]
     relu: bool
+    averages: bool = False
+    """Otherwise it takes the largest."""
 
 
-def max_pool(pool: Pool, images: Tensor) -> Tensor:
-    outputs: Tensor = _MaxPool.apply(pool, images)
-    return outputs
+class Pooling(Operation):
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
 
-
-class _MaxPool(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, pool: Pool, images: Tensor) -> Tensor:
-        frame = Frame.of(images.shape, pool.window, pool.stride, (0, 0))
-        images = buffers.checked_images(images, frame.input_shape(pool.channels))
+    def forward(self, inputs: Tensors, blobs: Slots) -> Tensor:
+        pool = self._pool
+        self._frame = frame = Frame.of(inputs[0].shape, pool.window, pool.stride, (0, 0))
+        self._images = buffers.checked_values(inputs[0], frame.input_shape(pool.channels))
         outputs = buffers.empty_images(*frame.output_shape(pool.channels))
-        _forward(pool, frame, images, outputs)
-        ctx.pool, ctx.frame = pool, frame
-        ctx.save_for_backward(images)
+        _forward(pool, frame, self._images, outputs)
         return outputs
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        (images,) = ctx.saved_tensors
-        gradient = buffers.checked_images(gradient, ctx.frame.output_shape(ctx.pool.channels))
-        found = buffers.empty_images(*images.shape)
-        pool = ctx.pool
+    def backward(self, gradient: Tensor, of_inputs: Slots, of_blobs: Slots, adds: bool) -> None:
+        pool, images = self._pool, self._images
         rests = [size % window for size, window in zip(images.shape[2:], pool.window)]
         is_tiled = pool.window == pool.stride and not any(rests)
-        _backward(pool, ctx.frame, is_tiled, images, gradient, found)
-        return None, found
+        _backward(pool, self._frame, is_tiled, images, gradient, of_inputs[0])
 
 
 def _windows(
@@ -78,8 +71,9 @@ def _largest(values: list[Value]) -> Value:
 def _forward(code: Code, pool: Pool, frame: Frame, images: Value, outputs: Value) -> None:
     for image in code.loop(frame.count):
         for made, read, width in _windows(code, pool, frame, image):
-            largest = _largest([(images + offset).load(width) for offset in read])
-            (outputs + made).store(largest.rectified() if pool.relu else largest)
+            values = [(images + offset).load(width) for offset in read]
+            pooled = sum(values[1:], values[0]) / len(read) if pool.averages else _largest(values)
+            (outputs + made).store(pooled.rectified() if pool.relu else pooled)
 
 
 @Kernel
@@ -92,19 +86,27 @@ def _backward(
     gradient: Value,
     found: Value,
 ) -> None:
-    """As in Caffe, the first of equal values gets all of the gradient.
-
-    With `is_tiled`, each input is in exactly one window, so nothing has to be added up.
-    """
+    """With `is_tiled`, each input is in exactly one window, so nothing has to be added up."""
     size = frame.height * frame.width * pool.channels
     write = Value.store if is_tiled else Value.increase
     for image in code.loop(frame.count):
         if not is_tiled:
             (found + image * size).clear(size)
         for made, read, width in _windows(code, pool, frame, image):
-            values = [(images + offset).load(width) for offset in read]
-            largest, unclaimed = _largest(values), (gradient + made).load(width)
-            unclaimed = unclaimed.where(largest > 0, 0) if pool.relu else unclaimed
-            for offset, value in zip(read, values):
-                write(found + offset, unclaimed.where(~(largest > value), 0))
-                unclaimed = unclaimed.where(largest > value, 0)
+            whole = (gradient + made).load(width)
+            if pool.averages:
+                shares = [whole / len(read)] * len(read)
+            else:
+                shares = _shares(whole, [(images + each).load(width) for each in read], pool.relu)
+            for offset, share in zip(read, shares):
+                write(found + offset, share)
+
+
+def _shares(gradient: Value, values: list[Value], relu: bool) -> list[Value]:
+    """As in Caffe, the first of equal values gets all of the gradient."""
+    largest, shares = _largest(values), []
+    unclaimed = gradient.where(largest > 0, 0) if relu else gradient
+    for value in values:
+        shares.append(unclaimed.where(~(largest > value), 0))
+        unclaimed = unclaimed.where(largest > value, 0)
+    return shares

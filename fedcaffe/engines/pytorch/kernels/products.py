@@ -21,7 +21,7 @@ def by_rows(start: Value, stride: int) -> Matrix:
     return lambda row, column: start + row * stride + column
 
 
-def by_panels(start: Value, rows: int) -> Matrix:
+def by_panels(start: Value, rows: Index) -> Matrix:
     """Each panel of columns lies in one piece, in the order in which `multiply` reads it."""
     panel = processor().panel
     return lambda row, column: start + column // panel * panel * rows + row * panel + column % panel
@@ -79,14 +79,18 @@ def multiply(
     shape: tuple[Index, Index, int],
     ahead: Sequence[Lookahead],
     adds: Value | None = None,
+    rounds_up: bool = True,
 ) -> None:
     """`target = left @ right`, or `+=` where `adds` holds. `shape` is rows, depth and columns.
 
-    Columns are rounded up to whole vectors, and rows that are a `Value` to whole blocks.
+    Rows that are a `Value` are rounded up to whole blocks. Columns are rounded up to whole vectors
+    in `right`, and with `rounds_up` in `target` too.
     """
     rows, depth, columns = shape
     block = processor().rows
-    for column, width in code.spans(processor().rounded(columns), processor().panel):
+    stored = processor().rounded(columns) if rounds_up else columns
+    for column, kept in code.spans(stored, processor().panel):
+        width = processor().rounded(kept)
         whole_blocks = ((row, block) for row in code.loop(rows, block))
         for row, height in code.spans(rows, block) if isinstance(rows, int) else whole_blocks:
             sums = [code.variable(code.vector(0, width)) for _ in range(height)]
@@ -101,7 +105,7 @@ def multiply(
                     for place, total in zip(places, sums):
                         total.set(total.get() + place.load(width))
             for place, total in zip(places, sums):
-                place.store(total.get())
+                place.store(total.get().repeated(kept))
 
 
 def transpose(

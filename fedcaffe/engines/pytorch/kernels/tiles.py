@@ -28,7 +28,9 @@ class Workspace(NamedTuple):
     def of(cls, plan: Plan) -> Workspace:
         inputs = buffers.empty(plan.planes * plan.plane_size(plan.depth))
         outputs = buffers.empty(plan.planes * plan.plane_size(plan.outputs))
-        return cls(inputs, outputs, *_margins(max(winograd.SIDE * plan.inputs, plan.outputs)))
+        return cls(
+            inputs, outputs, *_margins(max(plan.square * plan.inputs, plan.inputs, plan.outputs))
+        )
 
 
 @lru_cache(maxsize=None)
@@ -65,7 +67,7 @@ class Tiles:
         self.count = frame.count * self._down * self._across
         self._input_plane = plan.plane_size(plan.depth)
         self._output_plane = plan.plane_size(plan.outputs)
-        self._transforms = winograd.transforms(plan.window[0]) if plan.is_winograd else None
+        self._transforms = plan.transforms if plan.is_winograd else None
 
     def inputs(self, plane: Index = 0) -> Matrix:
         start = self._room.inputs + plane * self._input_plane
@@ -113,8 +115,9 @@ class Tiles:
 
     def _square(self, tile: Tile, images: Value, outside: Value) -> tuple[list[Value], list[Value]]:
         """Where each row of Winograd's inputs starts, and which of its columns are inside."""
-        frame, steps = self._frame, range(winograd.SIDE)
-        top, left = tile.top - frame.pad_y, tile.left - frame.pad_x
+        frame, steps = self._frame, range(self._plan.square)
+        down, across = self._plan.stride
+        top, left = tile.top * down - frame.pad_y, tile.left * across - frame.pad_x
         lines = []
         for y in steps:
             start = images + self._read(tile, y, 0).offset
@@ -161,7 +164,9 @@ class Tiles:
                 columns.append([variable.get() for variable in column])
             row = self.inputs()(tile.row, channel)
             for y, line in enumerate(zip(*columns)):
-                for plane, values in enumerate(winograd.applied(matrix, line), y * winograd.SIDE):
+                for plane, values in enumerate(
+                    winograd.applied(matrix, line), y * self._plan.square
+                ):
                     (row + plane * self._input_plane).store(values)
 
     def scatter(self, tile: Tile, images: Value) -> None:
@@ -174,8 +179,8 @@ class Tiles:
         lines, are_inside = self._square(tile, images, self._room.waste)
         for channel, width in code.spans(channels, processor().width):
             row, halfway = self.inputs()(tile.row, channel), []
-            for first in range(0, self._plan.planes, winograd.SIDE):
-                places = [row + (first + x) * self._input_plane for x in range(winograd.SIDE)]
+            for first in range(0, self._plan.planes, self._plan.square):
+                places = [row + (first + x) * self._input_plane for x in range(self._plan.square)]
                 halfway.append(winograd.applied(matrix, [place.load(width) for place in places]))
             for x, column in enumerate(zip(*halfway)):
                 with code.when(are_inside[x]):

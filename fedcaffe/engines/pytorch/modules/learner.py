@@ -37,7 +37,7 @@ class ModuleLearner(Learner):
         }
         named = self._runner.module.named_parameters()
         self._frozen = {name: each for name, each in named if name in self._packing.frozen}
-        self._gradients = {key: self._packing.view(key, self._gradient) for key in self._parameters}
+        self._gradients = {key: self._packing.view(key, self.gradient) for key in self._parameters}
         self._steps_taken: Counter[str] = Counter()
         self._stepping: list[str] = []
 
@@ -46,7 +46,7 @@ class ModuleLearner(Learner):
 
     @torch.no_grad()
     def step(self, step: int, passes: int, rate: Tensor) -> None:
-        self._gradient.zero_()
+        self.gradient.zero_()
         for name, parameter in self._frozen.items():
             if parameter.grad is not None:
                 raise self._runner.moved_frozen(name)

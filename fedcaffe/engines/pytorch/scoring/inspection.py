@@ -49,12 +49,11 @@ class Inspector:
 
     def _forward(self, weights: Tensor, inspection: Inspection) -> dict[str, Tensor]:
         side, taps = self._side, inspection.taps
-        # Winograd's rounding breaks the ties of a max pool, and a pixel's gradient depends on them.
-        kernels = self._target.kernels and not inspection.goes_backward
-        if (taps, kernels) not in self._programs:
-            target = self._target._replace(kernels=kernels)
-            self._programs[taps, kernels] = Program(side, [side.logits, *taps], target, TEST)
-        program = self._programs[taps, kernels]
+        key = taps, inspection.goes_backward
+        if key not in self._programs:
+            target = self._target._replace(input_gradients=inspection.goes_backward)
+            self._programs[key] = Program(side, [side.logits, *taps], target, TEST)
+        program = self._programs[key]
         views = self._packing.views(self._packing.pack(weights.clone()))
         params = evaluation_params(program.graph, views)
         program.begin(params)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedcaffe.engines.pytorch.device.devices import Target, upload
 from fedcaffe.engines.pytorch.device.packing import Packing
-from fedcaffe.engines.pytorch.kernels.descent import descend
+from fedcaffe.engines.pytorch.kernels.descent import Descent, descend
 from fedcaffe.engines.pytorch.training.update import clip_factor, new_history, take_step
 from fedcaffe.engines.tasks import Task
 from fedcaffe.methods.training import Hook
@@ -76,12 +76,12 @@ class Learner:
         self._rule, self._packing, self._device = rule, packing, device
         self._lr_mult, self._decay = mults[0], rule.weight_decay * mults[1]
         self._scales_rate = isinstance(self._lr_mult, Tensor) or self._lr_mult != 1
-        is_plain = (rule.type, rule.regularization_type) == ("SGD", "L2")
+        self._is_sgd = (rule.type, rule.regularization_type) == ("SGD", "L2")
         is_even = not any(isinstance(mult, Tensor) for mult in mults)
-        self._in_one_pass = target.kernels and is_plain and is_even
+        self._in_one_pass = target.kernels and self._is_sgd and is_even
         self._current = torch.empty(packing.size, device=device)
-        self._gradient = torch.empty(packing.parameters, device=device)
-        self._history = new_history(rule, self._gradient)
+        self.gradient = torch.empty(packing.parameters, device=device)
+        self._history = new_history(rule, self.gradient)
         self._summed: Tensor | None = None
 
     def begin(self, task: Task, weights: Tensor) -> None:
@@ -90,7 +90,7 @@ class Learner:
         if task.start is not None:
             self._start = self._packing.pack(upload(task.start, self._device))
         self._current.copy_(self._start)
-        torch._foreach_zero_([self._gradient, *self._history])
+        torch._foreach_zero_([self.gradient, *self._history])
         if task.gradients:
             if self._summed is None:
                 self._summed = torch.empty_like(self._current)
@@ -102,12 +102,32 @@ class Learner:
     def blobs(self) -> Trainable:
         # Through `data`, or autograd would take a moved statistic for a change to every blob.
         params = {key: view.data for key, view in self._packing.views(self._current).items()}
-        learned = [key for key, entry in self._packing.layout.entries.items() if entry.lr_mult]
+        learned = self._packing.learned
         return Blobs(
             params,
             [params[key].requires_grad_() for key in learned],
-            [self._packing.view(key, self._gradient) for key in learned],
+            [self._packing.view(key, self.gradient) for key in learned],
         )
+
+    def views(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Every tensor of the net, and the gradient of each that is learned."""
+        params = self._packing.views(self._current)
+        gradients = {key: self._packing.view(key, self.gradient) for key in self._packing.learned}
+        return {key: tensor.contiguous() for key, tensor in params.items()}, gradients
+
+    def takes_plain_steps(self) -> bool:
+        """Whether `descend` is all that this task's steps on one pass do."""
+        has_extras = self._hook or self._task.gradients or self._rule.clip_gradients >= 0
+        return self._is_sgd and not has_extras
+
+    def descend(self, rate: Tensor) -> None:
+        """Take a plain step, through kernels alone."""
+        rule, packing = self._rule, self._packing
+        for key in packing.learned:
+            entry, vectors = packing.layout.entries[key], (self._current, self.gradient)
+            descent = Descent(entry.lr_mult, rule.weight_decay * entry.decay_mult, rule.momentum)
+            weights, gradient, past = (v[packing.span(key)] for v in (*vectors, *self._history))
+            descend(weights, gradient, past, rate, descent)
 
     def drop_momentum(self, step: int) -> None:
         schedule = self._task.schedule
@@ -117,7 +137,7 @@ class Learner:
     def step(self, step: int, passes: int, rate: Tensor) -> None:
         """Update the weights by a gradient that is the sum over so many `passes`."""
         rule, hook, size = self._rule, self._hook, self._packing.parameters
-        gradient, weights, start = self._gradient, self._current[:size], self._start[:size]
+        gradient, weights, start = self.gradient, self._current[:size], self._start[:size]
         if passes > 1:
             gradient /= passes
         if hook:
@@ -131,7 +151,8 @@ class Learner:
         for span, number in self._parts(step):
             past = [each[span] for each in self._history]
             if self._in_one_pass:
-                descend(weights[span], gradient[span], past[0], rate, self._decay, rule.momentum)
+                descent = Descent(1, self._decay, rule.momentum)
+                descend(weights[span], gradient[span], past[0], rate, descent)
             else:
                 take_step(rule, weights[span], gradient[span], past, number, rate, self._decay)
         if hook:
@@ -153,6 +174,13 @@ class Learner:
             getattr(hook, method)(*arrays)
             vectors[0].copy_(torch.from_numpy(arrays[0]))
         packed[0].copy_(self._packing.pack(vectors[0]))
+
+    def copied_results(self) -> tuple[Tensor, Tensor | None]:
+        """As `results`, in tensors of their own."""
+        update = self._packing.unpack(self._current - self._start)
+        if self._task.gradients and self._summed is not None:
+            return update, self._packing.unpack(self._summed.clone())
+        return update, None
 
     def results(self) -> tuple[Tensor, Tensor | None]:
         """The update and any summed gradient, unpacked. They last until the next `begin`."""

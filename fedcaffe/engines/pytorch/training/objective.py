@@ -13,6 +13,7 @@ from fedcaffe.engines.pytorch.device.feeding import DeviceData, draw_on_host
 from fedcaffe.engines.pytorch.graph.program import Program, flowing
 from fedcaffe.engines.tasks import Task
 from fedcaffe.methods.training import Batch, Hook
+from fedcaffe.nets.graph import Node
 from fedcaffe.nets.schema import TRAIN
 from fedcaffe.nets.workload import Workload
 from layers.poisoning.poison import Poisoner, stamped
@@ -117,6 +118,27 @@ class Objective:
             loss = extra if task.replaces_loss else loss + extra
         right = values[side.logits].flatten(1).argmax(1) == values[side.labels].flatten()
         return loss, (right if rows is None else right * rows).sum()
+
+    def fed(
+        self,
+        nodes: Sequence[Node],
+        batch: tuple[Tensor, Tensor],
+        counts: list[int],
+        stamp: StampTerms,
+        task: Task,
+    ) -> dict[str, Tensor]:
+        """The values of layers without weights, on batches of these sizes that are joined."""
+        values = dict(zip(self._side.data_layer.outputs, batch))
+        for node in nodes:
+            inputs: Sequence[Tensor] = [values[value] for value in node.inputs]
+            if node.name != self.program.poison_name:
+                inputs = self.program.apply(node, inputs, {})
+            elif stamp:
+                pairs = zip(*(each.split(counts) for each in inputs))
+                poisoned = [self._poisoned(images, labels, stamp, task) for images, labels in pairs]
+                inputs = [torch.cat([each[index] for each in poisoned]) for index in (0, 1)]
+            values.update(zip(node.outputs, inputs))
+        return values
 
     def _poisoned(
         self, images: Tensor, labels: Tensor, stamp: StampTerms, task: Task | None

@@ -11,12 +11,22 @@ from torch import Tensor
 from fedcaffe.engines.pytorch.device import devices
 from fedcaffe.engines.pytorch.device.devices import upload
 from fedcaffe.engines.pytorch.device.packing import packing_for
+from fedcaffe.engines.pytorch.graph.planning import PassPlan
 from fedcaffe.engines.pytorch.modules.learner import ModuleLearner
 from fedcaffe.engines.pytorch.training.batch_plan import plan_for
+from fedcaffe.engines.pytorch.training.compiled import CompiledTrainer
 from fedcaffe.engines.pytorch.training.learner import Finished, Learner, multipliers
 from fedcaffe.engines.pytorch.training.objective import Objective
 from fedcaffe.engines.tasks import Task
 from fedcaffe.nets.workload import Workload
+
+
+def trainer_for(
+    workload: Workload, device: torch.device, taps: Sequence[str] = ()
+) -> Trainer | CompiledTrainer:
+    """The fastest that can train the tasks whose `Training.loss` reads these `taps`."""
+    trainer = Trainer(workload, device, taps)
+    return (None if taps else trainer.compiled()) or trainer
 
 
 class Trainer:
@@ -28,6 +38,16 @@ class Trainer:
         self._objective = Objective(workload, self._target, taps)
         self._packing = packing_for(workload, device)
         self._multipliers = multipliers(self._packing, device)
+
+    def compiled(self) -> CompiledTrainer | None:
+        """The same training on compiled steps, if our kernels can do all of the net."""
+        workload, program = self._workload, self._objective.program
+        if not self._target.kernels or program.runs_users_code:
+            return None
+        plan = PassPlan(workload.train, program, self._packing.learned)
+        if not plan.is_possible():
+            return None
+        return CompiledTrainer(workload, self._target, self._objective, plan)
 
     def run(self, task: Task, weights: Tensor) -> Finished:
         """Train a task from `weights`, or from its own start."""
