@@ -1,6 +1,6 @@
 """python -m benchmarks [--data DIR] [--passes N] [PART ...]
 
-The parts are mnist, cifar10, overhead, population, frozen, aggregation and gpu.
+The parts are standard, mnist, loan, cifar10, a3fl, overhead, population, frozen, aggregation, gpu.
 """
 
 from __future__ import annotations
@@ -17,13 +17,14 @@ import numpy as np
 import torch
 from tabulate import tabulate
 
-from benchmarks import aggregation, work
+from benchmarks import aggregation, trigger_search, work
 from benchmarks.child import Measured, measure
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.machine import cores
 
 CAFFE_PYTHON = shutil.which(os.environ.get("CAFFE_PYTHON") or ".caffe/bin/python")
-PARTS = ("mnist", "cifar10", "overhead", "population", "frozen", "aggregation")
+ROUNDS = ("standard", "mnist", "loan", "cifar10")
+PARTS = (*ROUNDS, "a3fl", "overhead", "population", "frozen", "aggregation")
 STAGES = ("Training, s", "Evaluation, s", "Round, s")
 
 
@@ -119,9 +120,27 @@ def _seconds(results: list[Measured]) -> np.ndarray:
     return np.column_stack([means, means.sum(axis=1)])
 
 
+def compare_searches(passes: int) -> None:
+    """Ours and a plain loop, on all cores as in one run, and on one core as in a sweep."""
+    rows = []
+    for count in dict.fromkeys([cores(), 1]):
+        contenders: list[dict[str, Any]] = [
+            {"function": "trigger_search.ours", "workers": count},
+            {"function": "trigger_search.plain_loop", "threads": count},
+            {"function": "trigger_search.plain_loop", "threads": count, "channels_last": False},
+        ]
+        seconds = [[measure(**each).result for each in contenders] for _ in range(passes)]
+        ours, *plain = np.median(seconds, axis=0)
+        rows.append([count, ours, *plain, min(plain) / ours])
+    header = ["Cores", "Ours, s", "Channels-last, s", "Plain, s", "Times as fast"]
+    show(f"A3FL's trigger search on the demo, {trigger_search.PASSES} passes", header, rows)
+
+
 def run(part: str, data: str | None, passes: int) -> None:
-    if part in ("mnist", "cifar10"):
+    if part in ROUNDS:
         compare(part.replace("10", "10-slice"), data, cpu_contenders(), "cpu", passes)
+    elif part == "a3fl":
+        compare_searches(passes)
     elif part == "gpu":
         for workload in ("mnist", "cifar10"):
             compare(workload, data, gpu_contenders(), "cuda", passes)

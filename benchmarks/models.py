@@ -18,6 +18,18 @@ class MnistNet(nn.Module):
         return self.fc2(self.fc1(x.flatten(1)).relu_())
 
 
+def loan_net() -> nn.Module:
+    hidden = [
+        nn.Linear(91, 46),
+        nn.Dropout(),
+        nn.ReLU(),
+        nn.Linear(46, 23),
+        nn.Dropout(),
+        nn.ReLU(),
+    ]
+    return nn.Sequential(*hidden, nn.Linear(23, 9))
+
+
 def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
 

@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks import work
-from benchmarks.models import MnistNet, resnet18
+from benchmarks.models import MnistNet, loan_net, resnet18
 from fedcaffe.engines.engine import Engine
+
+_NETS: dict[str, Any] = {"mnist": MnistNet, "loan": loan_net, "cifar10": partial(resnet18, False)}
 
 
 class _Setting:
@@ -23,7 +25,8 @@ class _Setting:
         self.simulation = simulation = work.simulation_of(workload, data, Engine("torch"))
         self.device = device
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
-        net: Any = MnistNet() if workload == "mnist" else resnet18(tiny=False)
+        net: Any = _NETS[work.WORKLOADS[workload][0]]()
+        self.batch = simulation.workload.train.data.batch_size
         self.net: nn.Module = net.to(device, memory_format=self.layout)
         rule = simulation.workload.rule
         self.sgd: dict[str, Any] = {"momentum": rule.momentum, "weight_decay": rule.weight_decay}
@@ -37,7 +40,8 @@ class _Setting:
             )
 
     def _tensors(self, images: np.ndarray, labels: np.ndarray) -> tuple[Tensor, Tensor]:
-        laid_out = torch.from_numpy(images).to(self.device, memory_format=self.layout)
+        layout = self.layout if images.ndim == 4 else torch.contiguous_format
+        laid_out = torch.from_numpy(images).to(self.device, memory_format=layout)
         return laid_out, torch.from_numpy(labels).to(self.device)
 
     def dealt(self, ids: list[int], ranks: int) -> list[list[int]]:
@@ -77,7 +81,7 @@ def plain_loop(
     setting = _Setting(workload, data, "cuda" if gpu else "cpu", channels_last)
     simulation, net, times = setting.simulation, setting.net, []
     forward = torch.compile(net) if compiled else net
-    for round in work.rounds(gpu):
+    for round in work.rounds(workload):
         started, ids = setting.now(), work.cohort(simulation, round)
         start = {key: value.clone() for key, value in net.state_dict().items()}
         mean = {key: torch.zeros_like(value, dtype=torch.float32) for key, value in start.items()}
@@ -88,7 +92,7 @@ def plain_loop(
                 net.parameters(), simulation.workload.rule.base_lr, **setting.sgd
             )
             for _ in range(simulation.experiment.local_epochs):
-                for rows in torch.randperm(len(labels), device=setting.device).split(64):
+                for rows in torch.randperm(len(labels), device=setting.device).split(setting.batch):
                     optimizer.zero_grad()
                     with autocast():
                         loss = F.cross_entropy(forward(images[rows]), labels[rows])
@@ -166,11 +170,11 @@ def pfl(workload: str, data: str | None, channels_last: bool = False) -> list[tu
         lambda id: Dataset(setting.shares[id], user_id=id), lambda: next(order)
     )
     FederatedAveraging().run(
-        NNAlgorithmParams(len(work.ROUNDS), 10**6, simulation.experiment.cohort, None),
+        NNAlgorithmParams(len(work.rounds(workload)), 10**6, simulation.experiment.cohort, None),
         SimulatedBackend(users, None),
         model,
         NNTrainHyperParams(
-            64, simulation.experiment.local_epochs, simulation.workload.rule.base_lr
+            setting.batch, simulation.experiment.local_epochs, simulation.workload.rule.base_lr
         ),
         NNEvalHyperParams(setting.test_batch),
         [Evaluate()],

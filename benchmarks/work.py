@@ -22,18 +22,37 @@ _CIFAR_SLICE = {
     "local_epochs": 1,
     "evaluation.images": 400,
 }
-WORKLOADS: dict[str, tuple[str, dict[str, Any]]] = {
-    "mnist": ("mnist", {}),
-    "cifar10": ("cifar10", {}),
-    "cifar10-slice": ("cifar10", _CIFAR_SLICE),
+# The standard table's protocol on MNIST, whose images have the same size as Fashion-MNIST's.
+_STANDARD = {"layers.data.dataset": "mnist"}
+# The LOAN data needs a login, so its net gets random rows of the same width.
+_LOAN = {
+    "layers.data": {"dataset": "benchmarks.work:loans", "partition": "equal", "participants": 20},
+    "layers.poison.trigger": {"name": "features", "parts": [{0: 1}]},
+}
+WORKLOADS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "standard": ("mnist", "standard", _STANDARD),
+    "mnist": ("mnist", "clean", {}),
+    "loan": ("loan", "clean", _LOAN),
+    "cifar10": ("cifar10", "clean", {}),
+    "cifar10-slice": ("cifar10", "clean", _CIFAR_SLICE),
 }
 ROUNDS = range(1, 5)
 """The first is not timed."""
 
 
-def rounds(gpu: bool) -> list[int]:
-    """A GPU runs them twice, so that every batch size has its kernels chosen before the timing."""
-    return [*ROUNDS] * (1 + gpu)
+def loans(split: str) -> tuple[np.ndarray, np.ndarray]:
+    """A participant's 16,000 rows are about half of what the average state has."""
+    count, random = (320_100, 1) if split == "train" else (80_000, 2)
+    rows = np.random.RandomState(random).rand(count, 91).astype(np.float32)
+    return rows, rows[:, :9].argmax(axis=1)
+
+
+def rounds(workload: str) -> list[int]:
+    """They run twice, so that each size of batch is compiled before the timing.
+
+    The slice's batches have one size.
+    """
+    return [*ROUNDS] * (1 if workload == "cifar10-slice" else 2)
 
 
 def timed(times: list[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -41,8 +60,9 @@ def timed(times: list[tuple[float, float]]) -> list[tuple[float, float]]:
 
 
 def simulation_of(workload: str, data: str | None, engine: Engine, **settings: Any) -> Simulation:
-    preset, own = WORKLOADS[workload]
-    return prepare(read_project(preset, "clean", {**own, **settings}, data), engine)
+    preset, params, own = WORKLOADS[workload]
+    data = None if workload == "loan" else data
+    return prepare(read_project(preset, params, {**own, **settings}, data), engine)
 
 
 def cohort(simulation: Simulation, round: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""An engine: real Caffe or PyTorch, on workers in this process or in children."""
+"""An engine: real Caffe or PyTorch, on a crew of workers."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from typing import Any, Sequence
 import numpy as np
 
 from fedcaffe.engines.caffe.kind import RealCaffe
-from fedcaffe.engines.kind import EngineKind, Place
-from fedcaffe.engines.processes import Local, share_out
+from fedcaffe.engines.crew import Crew, Job
+from fedcaffe.engines.kind import EngineKind
+from fedcaffe.engines.local_crew import LocalCrew
 from fedcaffe.engines.pytorch.kind import PyTorch
-from fedcaffe.engines.tasks import Inspection, Request, Task, Trained
-from fedcaffe.engines.worker import Habits, Worker
+from fedcaffe.engines.tasks import Inspection, Request, Task, Trained, TrainedRows
+from fedcaffe.engines.worker import Worker
 from fedcaffe.errors import RunError
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.graph import Probe
@@ -62,10 +63,9 @@ class Engine:
         self.name = self.kind.name
         self.gpus, self.workers = gpus, workers
         self._sharers = sharers
-        self._hosts: list[Any] = []
+        self._crew: Crew | None = None
         self._workload: Workload | None = None
         self._prober: Any = None
-        self.device = "cpu"
         self.worker_count = workers or 1
         """How many `open` starts."""
 
@@ -73,18 +73,16 @@ class Engine:
         return self
 
     def __exit__(self, *failure: object) -> None:
-        for host in filter(None, [self._prober, *self._hosts]):
-            host.close()
-        self._prober, self._hosts = None, []
-
-    def _host(self, alone: bool) -> Any:
-        return self.kind.host(partial(Worker, self.kind), alone, bool(self.gpus))
+        for each in filter(None, [self._prober, self._crew]):
+            each.close()
+        self._prober = self._crew = None
 
     def prober(self, code: UserCode) -> Probe:
         def probe(layer: Message, bottoms: Sequence[Shape]) -> Spec:
             self.kind.check_layer(layer, bottoms)
-            # What aborts must not take the driver with it.
-            self._prober = self._prober or self._host(alone=not self.kind.aborts)
+            if self._prober is None:
+                alone = not self.kind.aborts  # What aborts must not take the driver with it.
+                self._prober = self.kind.host(partial(Worker, self.kind), alone, bool(self.gpus))
             try:
                 spec: Spec = self._prober.call("probe", layer.SerializeToString(), bottoms, code)
             except RunError as error:
@@ -93,89 +91,72 @@ class Engine:
 
         return probe
 
-    def open(self, workload: Workload) -> None:
-        """Start the workers, unless they are running, and give them the workload."""
+    def open(self, workload: Workload, crew: Crew | None = None) -> None:
+        """Start the workers, unless they are running, and give them the workload.
+
+        Without a `crew`, they run on this machine.
+        """
         self._workload = workload
         if self._prober:
             self._prober.close()
             self._prober = None
-        if not self._hosts:
-            count = self.worker_count
-            self._hosts = [self._host(alone=count == 1) for _ in range(count)]
-            found = share_out(self._hosts, self._hosts, lambda _, host: host.call("start"))[0]
-            self._place_workers(found)
-        on_gpu = self.kind.prefers_gpus and bool(self.gpus)
-        if workload.precision == "tf32" and not on_gpu:
-            log.warning("precision: tf32 has no effect on the CPU, which computes in float32")
-        self._takes_cohorts = on_gpu
-        placed = list(zip(self._hosts, self._places))
+        if self._crew is None:
+            sizing = self.worker_count, self.workers is not None
+            self._crew = crew or LocalCrew(self.kind, *sizing, self.gpus, self._sharers)
         with workload.code:
-            share_out(self._hosts, placed, lambda _, pair: self._open(workload, *pair))
+            self._crew.open(workload)
+        self.gpus = self._crew.gpus
+        self._takes_cohorts = self.kind.prefers_gpus and bool(self.gpus)
+        if workload.precision == "tf32" and not self._takes_cohorts:
+            log.warning("precision: tf32 has no effect on the CPU, which computes in float32")
 
-    def _place_workers(self, found: int) -> None:
-        if self.gpus is None and self.kind.prefers_gpus:
-            self.gpus = [0] if found else []
-            if not found:
-                log.info("PyTorch finds no GPU, so it runs on the CPU")
-            elif self.workers is None and len(self._hosts) > 1:
-                for host in self._hosts:
-                    host.close()
-                self._hosts = [self._host(alone=True)]
-        gpus = list(self.gpus or [])
-        for gpu in gpus:
-            self.kind.check_gpu(gpu, found)
-        self._places = [gpus[i % len(gpus)] if gpus else None for i in range(len(self._hosts))]
-        self.device = f"gpu {','.join(map(str, gpus))}" if gpus else "cpu"
+    @property
+    def crew(self) -> Crew:
+        assert self._crew is not None
+        return self._crew
 
-    def _open(self, workload: Workload, host: Any, gpu: int | None) -> None:
-        if not isinstance(host, Local):
-            host.call("use_code", workload.code)  # First, as the workload may hold its classes.
-        sharers = self._sharers * self._places.count(gpu)
-        host.call("open", workload, Place(gpu, sharers))
+    @property
+    def device(self) -> str:
+        return f"gpu {','.join(map(str, self.gpus))}" if self.gpus else "cpu"
 
     @cached_property
     def versions(self) -> dict[str, str]:
-        return dict(self._hosts[0].call("versions"))
+        return self.crew.versions()
 
     def description(self) -> str:
-        count = len(self._hosts)
-        return f"{self.name} on {self.device}, {count} worker{'s' * (count > 1)}"
+        count = self.crew.size
+        return f"{self.name} on {self.device}, {count} worker{'s' * (count > 1)}{self.crew.place}"
 
-    def _map(
-        self, method: str, weights: np.ndarray, jobs: Sequence[Any], *options: Any
-    ) -> list[Any]:
-        loaded = set()
+    def results(self, models: Sequence[np.ndarray], jobs: Sequence[Job]) -> list[Any]:
+        results: list[Any] = [None] * len(jobs)
+        with self._opened.code:
+            self.crew.run(models, jobs, results.__setitem__)
+        return results
 
-        def work(host: Any, job: Any) -> Any:
-            if host not in loaded:
-                host.call("load", weights)
-                loaded.add(host)
-            return host.call(method, job, *options)
-
+    @property
+    def _opened(self) -> Workload:
         assert self._workload is not None
-        with self._workload.code:
-            return share_out(self._hosts, jobs, work)
-
-    def habits(self) -> list[Habits]:
-        """What the user's code has done in each worker since it began."""
-        return [host.call("habits") for host in self._hosts]
+        return self._workload
 
     def train(self, weights: np.ndarray, tasks: Sequence[Task], on_device: bool = False) -> Trained:
         """With `on_device`, the matrices stay tensors where one device in this process has all."""
-        if self._takes_cohorts and len(self._hosts) == 1:
-            stays = on_device and isinstance(self._hosts[0], Local)
-            trained: list[Trained] = self._map("train", weights, [tasks], stays)
-            return trained[0]
+        size = self.crew.size
+        if len(tasks) == 1 or (self._takes_cohorts and size == 1):
+            stays = on_device and self._takes_cohorts and self.crew.is_in_process
+            trained: Trained = self.results([weights], [Job("train", (tasks, stays))])[0]
+            return trained
         # Longest first, so that workers finish together.
         order = sorted(range(len(tasks)), key=lambda index: -tasks[index].steps)
-        count = min(len(self._hosts), len(tasks)) if self._takes_cohorts else len(tasks)
+        count = min(size, len(tasks)) if self._takes_cohorts else len(tasks)
         groups = [order[start::count] for start in range(count)]
-        parts = self._map("train", weights, [[tasks[i] for i in group] for group in groups])
-        return Trained.joined(parts, [index for group in groups for index in group])
+        jobs = [Job("train", ([tasks[index] for index in group],)) for group in groups]
+        rows = TrainedRows(tasks, len(weights))
+        with self._opened.code:
+            self.crew.run([weights], jobs, lambda job, part: rows.put(groups[job], part))
+        return rows.trained
 
     def logits(self, weights: np.ndarray, requests: Sequence[Request]) -> list[np.ndarray]:
-        assert self._workload is not None
-        side = self._workload.test
+        side = self._opened.test
         shapes = [(len(request.parts), len(request.images), side.classes) for request in requests]
         results = [np.full(shape, np.nan, np.float32) for shape in shapes]
         if not np.isfinite(weights).all():  # Caffe's max pooling would hide that.
@@ -184,23 +165,39 @@ class Engine:
         for request, result in zip(requests, results):
             size = side.data.batch_size * _BATCHES_A_JOB
             if self._takes_cohorts:
-                size = max(size, -(-len(request.images) // len(self._hosts)))
+                size = max(size, -(-len(request.images) // self.crew.size))
             for start in range(0, len(request.images), size):
-                jobs.append(request._replace(images=request.images[start : start + size]))
+                piece = request._replace(images=request.images[start : start + size])
+                jobs.append(Job("logits", (piece,)))
                 places.append(result[:, start : start + size])
-        for place, logits in zip(places, self._map("logits", weights, jobs)):
+        for place, logits in zip(places, self.results([weights], jobs)):
             place[...] = logits
         return results
 
     def inspect(self, weights: np.ndarray, inspection: Inspection) -> list[np.ndarray]:
-        assert self._workload is not None
-        side, count = self._workload.test, len(inspection.images)
+        return self.inspect_each([weights], inspection)[0]
+
+    def inspect_each(
+        self, models: Sequence[np.ndarray], inspection: Inspection
+    ) -> list[list[np.ndarray]]:
+        """For each model, an array for each tap. Several models run side by side."""
+        side, count = self._opened.test, len(inspection.images)
+        size, jobs = side.data.batch_size, []
+        for number in (n for n, weights in enumerate(models) if np.isfinite(weights).all()):
+            pieces = (inspection.rows(slice(at, at + size)) for at in range(0, count, size))
+            jobs += [Job("inspect", (piece,), number) for piece in pieces]
+        parts: list[list[Any]] = [[] for _ in models]
+        for job, result in zip(jobs, self.results(models, jobs)):
+            parts[job.model].append(result)
         shapes = [(count, *side.graph.shapes[value][1:]) for value in inspection.taps]
-        if not (count and np.isfinite(weights).all()):
-            return [np.full(shape, np.nan, np.float32) for shape in shapes]
-        size = side.data.batch_size
-        jobs = [inspection.rows(slice(start, start + size)) for start in range(0, count, size)]
-        return [np.concatenate(parts) for parts in zip(*self._map("inspect", weights, jobs))]
+        return [_joined(own, shapes) for own in parts]
+
+
+def _joined(parts: Sequence[list[np.ndarray]], shapes: Sequence[Shape]) -> list[np.ndarray]:
+    """Each tap's rows, or NaN for a model that was not run."""
+    if not parts:
+        return [np.full(shape, np.nan, np.float32) for shape in shapes]
+    return [np.concatenate(pieces) for pieces in zip(*parts)]
 
 
 def parse_gpus(given: str | int | Sequence[int] | None) -> list[int] | None:

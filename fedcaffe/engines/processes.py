@@ -19,6 +19,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any, Callable, Iterable, Sequence, TypeVar
 
+import numpy as np
 import psutil
 
 from fedcaffe.errors import RunError
@@ -43,6 +44,8 @@ _ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
 }
 _GRACE_SECONDS = 2
+_F_SETPIPE_SZ = 1031  # Python 3.8 has no name for it.
+_PIPE_BYTES = 2**20
 
 
 class Local:
@@ -69,12 +72,14 @@ class Child:
         )
         self._requests: Any = self._process.stdin
         self._answers: Any = self._process.stdout
+        for pipe in (self._requests, self._answers):
+            _widen(pipe)
         _send(self._requests, factory)
 
     def call(self, method: str, *arguments: Any) -> Any:
         try:
             _send(self._requests, (method, arguments))
-            answer, failure = pickle.load(self._answers)
+            answer, failure = _received(self._answers)
         except (EOFError, OSError, pickle.UnpicklingError) as error:
             status = self._process.wait()
             cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
@@ -123,8 +128,32 @@ def share_out(hosts: Sequence[Any], items: Iterable[T], work: Callable[[Any, T],
 
 
 def _send(stream: Any, message: Any) -> None:
-    stream.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+    """Arrays follow the pickle as they lie in memory, which saves two copies of each."""
+    buffers: list[pickle.PickleBuffer] = []
+    content = pickle.dumps(message, 5, buffer_callback=buffers.append)
+    views = [buffer.raw() for buffer in buffers]
+    stream.write(pickle.dumps((content, [view.nbytes for view in views])))
+    for view in views:
+        stream.write(view)
     stream.flush()
+
+
+def _received(stream: Any) -> Any:
+    content, sizes = pickle.load(stream)
+    buffers = [np.empty(size, np.uint8) for size in sizes]
+    for buffer in buffers:
+        if stream.readinto(buffer) < len(buffer):
+            raise EOFError
+    return pickle.loads(content, buffers=buffers)
+
+
+def _widen(pipe: Any) -> None:
+    """The usual 64 kB make both ends wait for each other dozens of times for one update."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(PermissionError):  # The user has too many wide pipes.
+            fcntl.fcntl(pipe, _F_SETPIPE_SZ, _PIPE_BYTES)
 
 
 def _portable(error: Exception) -> tuple[type, str, BaseException]:
@@ -168,10 +197,10 @@ def serve() -> None:
     target = None
     reply: tuple[Any, Any]
     try:
-        factory = pickle.load(requests)
+        factory = _received(requests)
         while requests.peek(1):
             try:
-                method, arguments = pickle.load(requests)
+                method, arguments = _received(requests)
                 target = target or factory()
                 reply = getattr(target, method)(*arguments), None
             except Exception as error:

@@ -118,6 +118,22 @@ class Trained(NamedTuple):
         )
 
 
+class TrainedRows:
+    """Gathers results into their rows as they come, so that the cohort is in memory once."""
+
+    def __init__(self, tasks: Sequence[Task], size: int) -> None:
+        shape, traces = (len(tasks), size), [np.empty(0)] * len(tasks)
+        gradients = np.zeros(shape, np.float32) if any(task.gradients for task in tasks) else None
+        self.trained = Trained(np.empty(shape, np.float32), gradients, traces)
+
+    def put(self, rows: Sequence[int], part: Trained) -> None:
+        self.trained.updates[rows] = part.updates
+        if self.trained.gradients is not None and part.gradients is not None:
+            self.trained.gradients[rows] = part.gradients
+        for row, trace in zip(rows, part.traces):
+            self.trained.traces[row] = trace
+
+
 class Request(NamedTuple):
     """Asks for logits of shape (parts, images, classes)."""
 
@@ -141,6 +157,8 @@ class Inspection(NamedTuple):
     """Stands for the gradient of each image's cross-entropy."""
     poison: PoisonSettings | None = None
     """If given, the poison layer draws its `part` on every image."""
+    pixels: np.ndarray | None = None
+    """A mask of one image, if the only tap is the images. Their gradient may be 0 outside it."""
 
     @property
     def goes_backward(self) -> bool:
@@ -155,6 +173,7 @@ class Inspection(NamedTuple):
 
     def rows(self, rows: slice | list[int]) -> Inspection:
         arrays = {k: v for k, v in self._asdict().items() if isinstance(v, np.ndarray)}
+        arrays.pop("pixels", None)
         cut: dict[str, Any] = {key: values[rows] for key, values in arrays.items()}
         return self._replace(**cut)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, Collection, Iterator, NamedTuple, Sequence
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -40,6 +40,7 @@ class Worker:
         self._exits.callback(self._code.close)
         self._exits.callback(self._opened.close)
         self._backend: Backend
+        self._models: dict[int, np.ndarray] = {}
         self._caffe = kind.start(self._exits)
         # Sums depend on how they are split among threads, so every task gets exactly one.
         self._exits.enter_context(threadpool_limits(1))
@@ -83,6 +84,13 @@ class Worker:
         with self._kind.isolated():
             self._backend.load(weights)
 
+    def load_numbered(self, number: int, weights: np.ndarray | None, kept: Collection[int]) -> None:
+        """Load new weights, or those that it has under this number. It also keeps `kept`."""
+        self._models = {each: self._models[each] for each in kept}
+        if weights is not None:
+            self._models[number] = weights
+        self.load(self._models[number])
+
     def train(self, tasks: Sequence[Task], on_device: bool = False) -> Trained:
         tasks = [replace(task, hook=task.hook and task.hook.copy()) for task in tasks]
         plugins = [each for task in tasks for each in task.plugins() if not is_built_in(each)]
@@ -106,7 +114,10 @@ class Worker:
             return self._backend.logits(request)
 
     def inspect(self, inspection: Inspection) -> list[np.ndarray]:
-        with self._users_code(self._workload.seed):
+        if self._runs_users_code or inspection.poison:
+            with self._users_code(self._workload.seed):
+                return self._backend.inspect(inspection)
+        with self._kind.isolated():
             return self._backend.inspect(inspection)
 
     def habits(self) -> Habits:

@@ -55,8 +55,8 @@ def norms(matrix: Matrix, centre: np.ndarray | None = None) -> np.ndarray:
     for columns in column_blocks(matrix):
         block = matrix[:, columns].astype(np.float64)
         if centre is not None:
-            block -= centre[columns]
-        squares += np.einsum("ij,ij->i", block, block)
+            block -= centre[columns].astype(np.float64)
+        squares += (block[:, None] @ block[:, :, None])[:, 0, 0]  # BLAS, unlike einsum.
     return np.sqrt(squares)
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NoReturn, Sequence
+from contextlib import nullcontext
+from typing import ContextManager, NoReturn, Sequence
 
 import numpy as np
 import torch
@@ -23,6 +24,8 @@ _MOST_LANES = 16
 _WIDE_EVALUATION_BYTES = 2**32
 _WIDER_FOR_KERNELS = 2
 """Our kernels are so short that calling them shows, on a test batch of the usual size."""
+_KERNEL_EVALUATION_BYTES = 2**27
+_FEWEST_IMAGES = 48
 
 
 class TorchBackend:
@@ -41,7 +44,10 @@ class TorchBackend:
         if on_gpu and self._evaluator.batches_are_free():
             self.batch_size *= max(_WIDE_EVALUATION_BYTES // workload.test.activation_bytes(), 1)
         elif devices.Target.of(workload, device).kernels and self._evaluator.batches_are_free():
-            self.batch_size *= _WIDER_FOR_KERNELS
+            fitting = _KERNEL_EVALUATION_BYTES * self.batch_size // workload.test.activation_bytes()
+            self.batch_size = min(
+                self.batch_size * _WIDER_FOR_KERNELS, max(fitting, _FEWEST_IMAGES)
+            )
 
     def load(self, weights: np.ndarray) -> None:
         self._weights = torch.tensor(weights, device=self._device)
@@ -87,11 +93,18 @@ class TorchBackend:
             self._evaluator_is_current = True
         while True:
             try:
-                with devices.arithmetic(self._device, self._workload.precision):
+                with devices.arithmetic(self._device, self._workload.precision), self._borrowing():
                     return self._evaluator.logits(request, self.batch_size).cpu().numpy()
             except RuntimeError as error:
                 size = min(self.batch_size, len(request.images))
                 self.batch_size = _halved(size, "one test image", error)
+
+    def _borrowing(self) -> ContextManager[None]:
+        """Scoring uses the buffers of compiled steps, so that a worker does not hold two sets."""
+        trainer = self._trainers.get(())
+        if isinstance(trainer, CompiledTrainer):
+            return buffers.taken_from(trainer.arena)
+        return nullcontext()
 
     def inspect(self, inspection: Inspection) -> list[np.ndarray]:
         with devices.arithmetic(self._device, self._workload.precision):

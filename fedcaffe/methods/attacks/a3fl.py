@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from fedcaffe.methods.attacks.base import POISONING, AttackContext, Strike
-from fedcaffe.methods.attacks.learned_stamps import LearnedStamp, drawn, shuffled, slope, whole
+from fedcaffe.methods.attacks.learned_stamps import LearnedStamp, drawn, shuffled, slopes, whole
 from fedcaffe.methods.matrix import cosines, gram
 from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.weights import Layout
@@ -56,12 +56,15 @@ class A3FL(LearnedStamp):
         opacity = whole(context.trigger, images.shape[1:]).opacity
         stamp = self.trigger(state) or Stamp(opacity, np.full_like(opacity, np.mean(self.bounds)))
         for number in range(self.passes):
-            models = [(context.weights, 1.0)]
+            models, shares = [context.weights], [1.0]
             if number and self.weight:
-                models.append(self._unlearned(context, stamp, own))
+                unlearned, share = self._unlearned(context, stamp, own)
+                models.append(unlearned)
+                shares.append(share)
             for batch in shuffled(own.images, self.batch_size, context):
-                slopes = (s * slope(network, w, stamp, batch, context.target) for w, s in models)
-                pattern = stamp.pattern - np.float32(self.step) * np.sign(sum(slopes))
+                found = slopes(network, models, stamp, batch, context.target)
+                slope = sum(share * each for share, each in zip(shares, found))
+                pattern = stamp.pattern - np.float32(self.step) * np.sign(slope)
                 stamp = Stamp(opacity, pattern.clip(*self.bounds))
         return Strike(), stamp._asdict()
 

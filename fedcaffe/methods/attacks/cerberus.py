@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from fedcaffe.methods.attacks.base import POISONING, AttackContext, Preview, Strike
-from fedcaffe.methods.attacks.learned_stamps import LearnedStamp, shuffled, slope, whole
+from fedcaffe.methods.attacks.learned_stamps import LearnedStamp, shuffled, slopes, whole
 from fedcaffe.methods.matrix import clip_factors, ratio
 from fedcaffe.methods.state import MethodState
 from fedcaffe.methods.training import Arrays, Training, safe_norm
@@ -57,7 +57,7 @@ class Cerberus(LearnedStamp):
         first = whole(context.trigger, images.shape[1:])
         stamp = self.trigger(state) or first
         for batch in shuffled(images, self.batch_size, context):
-            gradient = slope(network, context.weights, stamp, batch, context.target)
+            (gradient,) = slopes(network, [context.weights], stamp, batch, context.target)
             moved = stamp.pattern - self.step * gradient - first.pattern
             moved *= clip_factors(np.array(np.linalg.norm(moved)), self.radius)
             stamp = Stamp(first.opacity, (first.pattern + moved).clip(*self.bounds))

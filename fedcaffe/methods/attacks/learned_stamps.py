@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Tuple
+from typing import Iterator, Sequence, Tuple
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -54,12 +54,12 @@ def drawn(stamp: Stamp, images: np.ndarray) -> np.ndarray:
     return np.asarray(images * keep + add)
 
 
-def slope(
-    network: Network, weights: np.ndarray, stamp: Stamp, images: np.ndarray, target: int
-) -> np.ndarray:
-    """The gradient at the pattern of the mean cross-entropy towards the target."""
-    at_images = network.input_gradient(weights, drawn(stamp, images), target)
-    return np.asarray(np.nan_to_num(at_images.mean(axis=0)) * stamp.opacity)
+def slopes(
+    network: Network, models: Sequence[np.ndarray], stamp: Stamp, images: np.ndarray, target: int
+) -> list[np.ndarray]:
+    """For each model, the gradient at the pattern of the mean cross-entropy towards the target."""
+    found = network.patch_gradients(models, drawn(stamp, images), target, stamp.opacity > 0)
+    return [np.nan_to_num(at_images.mean(axis=0)) * stamp.opacity for at_images in found]
 
 
 def shuffled(images: np.ndarray, size: int, context: AttackContext) -> Iterator[np.ndarray]:

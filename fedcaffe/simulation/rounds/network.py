@@ -58,6 +58,22 @@ class EngineNetwork(Network):
         examples = as_examples(images, labels, self.image_shape, self.classes)
         return self._inspect(weights, examples.images, ["images"], labels=examples.labels)["images"]
 
+    def patch_gradients(
+        self,
+        models: Sequence[np.ndarray],
+        images: np.ndarray,
+        labels: np.ndarray | int,
+        patch: np.ndarray,
+    ) -> list[np.ndarray]:
+        examples = as_examples(images, labels, self.image_shape, self.classes)
+        pixels, taps = np.asarray(patch, bool), (self._side.value_of("images"),)
+        shape = self.image_shape
+        require(pixels.shape == shape, f"patch must have shape {shape}, not {pixels.shape}")
+        refuse_gradients_below(self._side.graph, self._side.logits, taps)
+        inspection = Inspection(examples.images, taps, None, examples.labels, self._poison, pixels)
+        found = self._engine.inspect_each(list(map(self._weights, models)), inspection)
+        return [np.where(pixels, gradient, 0) for (gradient,) in found]
+
     def train(
         self,
         weights: np.ndarray,

@@ -57,15 +57,17 @@ class Oversight:
 
     def _hidden_state(self) -> str | None:
         """A value that the user's code has changed for itself. Workers could not agree on one."""
-        own, habits = self._watch.findings(), self._engine.habits()
+        crew = self._engine.crew
+        own, habits = self._watch.findings(), crew.habits()
         for each in habits:
             self._simulation.project.code.finder.reads.add(each.reads)
-        for theirs in (each.findings for each in habits if len(habits) > 1):
+        is_shared = len(habits) > 1 or crew.may_replace_workers
+        for theirs in (each.findings for each in habits if is_shared):
             for path in [*theirs.overwritten, *theirs.reached.intersection(own.overwritten)]:
                 raise InputError(
-                    f"your code changes {path} as it runs, and each of the {len(habits)} workers "
-                    "would have a value of its own. Keep it in a plug-in's state or arrays, or in "
-                    "a module's buffer; or run with --workers 1"
+                    f"your code changes {path} as it runs, and each worker would have a value of "
+                    "its own. Keep it in a plug-in's state or arrays, or in a module's buffer; or "
+                    "run on this machine with --workers 1"
                 )
         changed = own.changed + [path for each in habits for path in each.findings.changed]
         return changed[0] if changed else None

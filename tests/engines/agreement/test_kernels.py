@@ -91,7 +91,7 @@ def random_body(seed):
 
 
 def random_lenet(seed):
-    """A net that trains on compiled steps, and starts with our first layer."""
+    """A net that trains on compiled steps, and starts with a pooled convolution."""
     r = random.Random(seed)
     pool = "pooling_param { kernel_size: 2 stride: 2 }"
     first = r.choice(["kernel_size: 3 pad: 1", "kernel_size: 5", "kernel_size: [3, 5] pad: [1, 0]"])

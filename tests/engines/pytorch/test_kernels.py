@@ -19,15 +19,17 @@ from fedcaffe.engines.pytorch.graph.rewrite import optimized
 from fedcaffe.engines.pytorch.kernels import buffers, compiler
 from fedcaffe.engines.pytorch.kernels.convolution import Convolution, Layer
 from fedcaffe.engines.pytorch.kernels.dense import Dense, Sizes
-from fedcaffe.engines.pytorch.kernels.first_layer import FirstLayer
 from fedcaffe.engines.pytorch.kernels.operation import applied
 from fedcaffe.engines.pytorch.kernels.plans import Plan
+from fedcaffe.engines.pytorch.kernels.pooled_convolution import PooledConvolution
 from fedcaffe.engines.pytorch.kernels.pooling import Pool, Pooling
 from fedcaffe.engines.tasks import Inspection
 from fedcaffe.nets.resnet import resnet
+from fedcaffe.simulation.rounds.network import EngineNetwork
 from tests.engines.agreement import cases
 from tests.engines.agreement.test_agreement import small_resnet
-from tests.engines.agreement.test_kernels import convolution, dense, relu
+from tests.engines.agreement.test_kernels import convolution, dense, random_lenet, relu
+from tests.engines.pytorch.test_fast_paths import POOLED
 from tests.support import ROOT, Case, final_weights, python
 
 CPU = torch.device("cpu")
@@ -89,7 +91,13 @@ class Arithmetic(Case):
 
     def test_each_of_winograds_forms_on_whole_and_ragged_tiles(self):
         torch.manual_seed(0)
-        for taps, stride, pad, side in [(5, 1, 0, 12), (5, 1, 2, 7), (3, 2, 1, 8), (3, 2, 0, 12)]:
+        for taps, stride, pad, side in [
+            (5, 1, 0, 11),
+            (5, 1, 0, 5),
+            (5, 1, 2, 7),
+            (3, 2, 1, 8),
+            (3, 2, 0, 12),
+        ]:
             layer = Layer(Plan.of(20, 50, (taps, taps), (stride, stride)), (pad, pad), False)
             self.assertTrue(layer.plan.is_winograd)
             self.assert_as_in_double_precision(
@@ -114,7 +122,7 @@ class Arithmetic(Case):
                     [*inputs, torch.rand(outputs) + 3],
                 )
 
-    def test_first_layers_of_any_channels_window_stride_and_padding(self):
+    def test_pooled_convolutions_of_any_channels_window_stride_and_padding(self):
         torch.manual_seed(0)
         for inputs, outputs, window, stride, pad in [
             (1, 20, (5, 5), (1, 1), (0, 0)),
@@ -122,14 +130,12 @@ class Arithmetic(Case):
             (15, 53, (4, 5), (1, 3), (2, 0)),
         ]:
             layer = Layer(Plan.of(inputs, outputs, window, stride), pad, relu=True)
-            images = torch.randn(5, inputs, 13, 18)
+            images = torch.randn(11, inputs, 13, 18)
             images[:, :, :7] = 0.5  # Ties, which go to the first.
             self.assert_as_in_double_precision(
-                lambda w, b, x=images, layer=layer: applied(FirstLayer(layer, True), [x], [w, b]),
-                lambda w, b, x=images, s=stride, p=pad: F.max_pool2d(
-                    F.conv2d(x.double(), w, b, s, p), 2
-                ).relu(),
-                [torch.randn(outputs, inputs, *window), torch.randn(outputs)],
+                lambda x, w, b, at=layer: applied(PooledConvolution(at, True), [x], [w, b]),
+                lambda x, w, b, s=stride, p=pad: F.max_pool2d(F.conv2d(x, w, b, s, p), 2).relu(),
+                [images, torch.randn(outputs, inputs, *window), torch.randn(outputs)],
             )
 
     def test_average_pooling_over_windows_that_overlap_or_leave_gaps(self):
@@ -255,6 +261,25 @@ class Choice(Case):
             flat = Inspection(np.full((2, 1, 8, 8), 0.3, np.float32), taps, labels=np.arange(2))
             found += engine.inspect(simulation.initial_weights(), flat)
         self.assert_close(*found)
+
+    def test_a_patchs_gradient_is_that_part_of_the_whole(self):
+        for body in (random_lenet(0), random_lenet(3), POOLED, small_resnet(16)):
+            self.project(body=body, side=24, channels=3, train=60, test=5)
+            found = []
+            for kernels in (True, False):
+                simulation, engine = self.simulation({"kernels": kernels, "attack.attackers": 0})
+                network, first = EngineNetwork(simulation, engine, 1), simulation.initial_weights()
+                images, labels = simulation.source.examples_of(np.arange(5))
+                images[:, :, :12] = 0.5
+                patches = np.zeros((4, 3, 24, 24), bool)
+                patches[3, :, 4:9, :5] = True
+                patches[0, :, 2:7, 2:7], patches[1, 1, 20:, :3], patches[2, :, 1:] = 1, 1, 1
+                models = [first, first * 1.5]
+                found.append([network.patch_gradients(models, images, labels, p) for p in patches])
+            whole = [network.input_gradient(weights, images, labels) for weights in models]
+            for patch, ours, plain in zip(patches, *found):
+                self.assert_close(np.array(ours), whole * patch)
+                self.assert_close(np.array(plain), whole * patch)
 
     def test_a_program_whose_default_type_is_double_gets_the_same_run(self):
         self.project(body=small_resnet(16), train=60)

@@ -58,8 +58,6 @@ class Target(NamedTuple):
     """Whether images keep Caffe's order. Channels-last is faster but for cuDNN's float32."""
     kernels: bool
     """Whether our own take part. They see one participant's float32 on the CPU."""
-    input_gradients: bool = False
-    """Whether gradients are wanted of values inside the net, down to the images."""
 
     @classmethod
     def of(cls, workload: Workload, device: torch.device, in_lanes: bool = False) -> Target:

@@ -12,10 +12,9 @@ from functools import partial
 from typing import Any, Mapping, Optional, Sequence
 
 import numpy as np
-from torch import Tensor
 
 from fedcaffe.engines.pytorch.graph.pairs import is_relu, rewrite_pairs
-from fedcaffe.engines.pytorch.kernels import first_layer
+from fedcaffe.engines.pytorch.kernels import pooled_convolution
 from fedcaffe.engines.pytorch.kernels.convolution import Convolution, Layer
 from fedcaffe.engines.pytorch.kernels.dense import Dense, Sizes
 from fedcaffe.engines.pytorch.kernels.filters import filters_of
@@ -27,28 +26,50 @@ from fedcaffe.nets.graph import Graph, Node
 _LARGEST_POOL = {"MAX": 3, "AVE": 8}
 _LARGEST_WINDOW = 11
 
-Params = Mapping[str, Tensor]
+Params = Mapping[str, Any]
 Bound = tuple[Operation, Sequence[Optional[str]]]
 """An operation, and the key of each blob that it takes."""
 
 
-def fused(graph: Graph, kept: Sequence[str], training: bool, input_gradients: bool) -> Graph:
-    if not input_gradients:
-        graph = rewrite_pairs(graph, kept, partial(_first_layer_of, graph))
+def fused(graph: Graph, kept: Sequence[str], training: bool) -> Graph:
+    graph = rewrite_pairs(graph, kept, partial(_absorb_pool, graph))
     nodes = [_claimed(node, graph, training) for node in graph.nodes]
-    if input_gradients:
-        # Winograd's rounding breaks the ties of a max pool, and a pixel's gradient depends on them.
-        nodes = [_with(n, plan=n.attrs["plan"].direct) if "plan" in n.attrs else n for n in nodes]
     graph = replace(graph, nodes=tuple(nodes))
     for absorb in (_absorb_norm, _absorb_sum, _absorb_relu):
         graph = rewrite_pairs(graph, kept, absorb)
-    return graph
+    return graph if training else _keeping_ties(graph)
 
 
-def prepared_filters(graph: Graph, params: Params) -> dict[str, Tensor]:
+def _keeping_ties(graph: Graph) -> Graph:
+    """Mark the convolutions whose outputs a max pool compares, at once or after other layers.
+
+    `tie_cell` is the window of a pool that alone reads them, if no comparison leaves that window.
+    """
+    pools = [node for node in graph.nodes if _takes_largest(node)]
+    before = graph.leading_to(value for pool in pools for value in pool.inputs).nodes
+    compared = {value for node in before for value in node.outputs}
+    nodes = []
+    for node in graph.nodes:
+        if "plan" in node.attrs and node.outputs[0] in compared:
+            reader, *others = [each for each in graph.nodes if node.outputs[0] in each.inputs]
+            is_last = reader.type == "Pooling" and not others and reader.outputs[0] not in compared
+            is_tiled = (
+                is_last and _is_inside(reader) and reader.attrs["extent"] == reader.attrs["stride"]
+            )
+            node = _with(
+                node, keeps_ties=True, tie_cell=reader.attrs["extent"] if is_tiled else None
+            )
+        nodes.append(node)
+    return replace(graph, nodes=tuple(nodes))
+
+
+def prepared_filters(graph: Graph, params: Params) -> dict[str, Any]:
     """Further params, for weights that will see many batches and no gradient."""
-    nodes = [node for node in graph.nodes if "plan" in node.attrs]
-    return {_filters_key(n): filters_of(n.attrs["plan"], params[n.params[0]]) for n in nodes}
+    prepared = {}
+    for node in (node for node in graph.nodes if "plan" in node.attrs):
+        weights, plans = params[node.params[0]], node.attrs["plan"].variants
+        prepared[_filters_key(node)] = {plan: filters_of(plan, weights) for plan in plans}
+    return prepared
 
 
 def _filters_key(node: Node) -> str:
@@ -93,22 +114,24 @@ def _plan(node: Node, graph: Graph) -> Plan | None:
     return Plan.of(inputs, outputs, attrs["extent"], attrs["stride"])
 
 
-def _first_layer_of(graph: Graph, first: Node, second: Node) -> list[Node] | None:
+def _takes_largest(node: Node) -> bool:
+    return node.attrs.get("method") == "MAX" or node.attrs.get("kernel") is _pooled_convolution
+
+
+def _absorb_pool(graph: Graph, first: Node, second: Node) -> list[Node] | None:
     if second.type != "Pooling" or "kernel" in first.attrs or not _is_inside(second):
         return None
-    pool, plan = (first_layer.POOL, first_layer.POOL), _plan(first, graph)
+    pool, plan = (pooled_convolution.POOL, pooled_convolution.POOL), _plan(first, graph)
     if plan is None or plan.inputs >= FEWEST_CHANNELS:
         return None
     if [second.attrs[key] for key in ("method", "extent", "stride")] != ["MAX", pool, pool]:
         return None
-    if any(node.params for node in graph.leading_to(first.inputs).nodes):
-        return None
     height, width = np.add(graph.shapes[first.inputs[0]][2:], np.multiply(2, first.attrs["pad"]))
-    if plan.inputs * height * width > first_layer.LARGEST_IMAGE:
+    if plan.inputs * height * width > pooled_convolution.LARGEST_IMAGE:
         return None
-    extent, stride = first_layer.pooled_geometry(plan)
+    extent, stride = pooled_convolution.pooled_geometry(plan)
     joined = _with(replace(first, outputs=second.outputs), extent=extent, stride=stride)
-    return [_with(joined, kernel=_first_layer, plan=plan, relu=False)]
+    return [_with(joined, kernel=_pooled_convolution, plan=plan, relu=False)]
 
 
 def _is_open(node: Node) -> bool:
@@ -161,27 +184,30 @@ def deciding_biases(nodes: Sequence[Node], params: Params) -> list[np.ndarray]:
     return [params[key].numpy() for n in nodes if _may_be_blank(n) for key in n.params[1:]]
 
 
-def _convolution(node: Node, params: Params, is_trained: bool) -> Bound:
+def _convolution(node: Node, params: Params, goes_backward: bool) -> Bound:
     attrs, plan = node.attrs, node.attrs["plan"]
     own, of_norm = node.params[: attrs["blobs"]], node.params[attrs["blobs"] :]
-    if is_trained and _may_be_blank(node) and not any(params[key].any() for key in own[1:]):
+    if goes_backward and _may_be_blank(node) and not any(params[key].any() for key in own[1:]):
         plan = plan.direct
-    filters = params.get(_filters_key(node))
+    # Winograd's rounding breaks the ties of a max pool, and a pixel's gradient depends on them.
+    if goes_backward and attrs.get("keeps_ties"):
+        plan = plan.direct
+    filters = params.get(_filters_key(node), {})
     layer = Layer(plan, attrs["pad"], attrs["relu"], attrs.get("norm"), filters)
     return Convolution(layer), _keys(own, 2) + _keys(of_norm, 4 if of_norm else 0)
 
 
-def _first_layer(node: Node, params: Params, is_trained: bool) -> Bound:
-    attrs = node.attrs
-    layer = Layer(attrs["plan"], attrs["pad"], attrs["relu"], None, params.get(_filters_key(node)))
-    return first_layer.FirstLayer(layer, is_trained), _keys(node.params, 2)
+def _pooled_convolution(node: Node, params: Params, goes_backward: bool) -> Bound:
+    attrs, filters = node.attrs, params.get(_filters_key(node), {})
+    layer = Layer(attrs["plan"], attrs["pad"], attrs["relu"], None, filters)
+    return pooled_convolution.PooledConvolution(layer, goes_backward), _keys(node.params, 2)
 
 
-def _inner_product(node: Node, params: Params, is_trained: bool) -> Bound:
+def _inner_product(node: Node, params: Params, goes_backward: bool) -> Bound:
     return Dense(node.attrs["sizes"], node.attrs.get("relu", False)), _keys(node.params, 2)
 
 
-def _pooling(node: Node, params: Params, is_trained: bool) -> Bound:
+def _pooling(node: Node, params: Params, goes_backward: bool) -> Bound:
     attrs = node.attrs
     geometry = attrs["channels"], attrs["extent"], attrs["stride"]
     return Pooling(Pool(*geometry, attrs.get("relu", False), attrs["method"] == "AVE")), ()

@@ -71,9 +71,7 @@ def optimized(side: PhaseNet, kept: Sequence[str], target: Target, training: boo
     graph = replace(graph, nodes=nodes, shapes=shapes)
     for rewrite in [*([] if training else [_fold]), _pool_first, _overwrite]:
         graph = rewrite_pairs(graph, kept, rewrite)
-    if not target.kernels:
-        return graph
-    return fusion.fused(graph, kept, training, target.input_gradients)
+    return fusion.fused(graph, kept, training) if target.kernels else graph
 
 
 def _lowered(node: Node, target: Target) -> Node:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Mapping, NamedTuple
 
 from torch import Tensor
 
@@ -25,8 +25,12 @@ class Layer(NamedTuple):
     relu: bool
     norm: tuple[float, float] | None = None
     """A BatchNorm's momentum and eps."""
-    filters: Tensor | None = None
-    """Those of the weights, if they are at hand."""
+    prepared: Mapping[Plan, Tensor] = {}
+    """The weights' filters for some plans, if they are at hand."""
+
+    def filters(self, weights: Tensor) -> Tensor:
+        filters = self.prepared.get(self.plan)
+        return filters_of(self.plan, weights) if filters is None else filters
 
 
 class Convolution(Operation):
@@ -42,14 +46,15 @@ class Convolution(Operation):
         self._layer = layer
 
     def forward(self, inputs: Tensors, blobs: Slots) -> Tensor:
-        layer, plan = self._layer, self._layer.plan
+        plan = self._layer.plan.fitted(inputs[0].shape, self._layer.pad)
+        layer = self._layer = self._layer._replace(plan=plan)
         weights, bias, *of_norm = blobs
         assert weights is not None
         frame = Frame.of(inputs[0].shape, plan.window, plan.stride, layer.pad, plan.side)
         shape = frame.output_shape(plan.outputs)
         images = buffers.checked_values(inputs[0], frame.input_shape(plan.inputs))
         shortcut = buffers.checked_values(inputs[1], shape) if len(inputs) > 1 else None
-        filters = filters_of(plan, weights) if layer.filters is None else layer.filters
+        filters = layer.filters(weights)
         operands = plan, frame, Workspace.of(plan), images, filters
         raw = table = None
         outputs = buffers.empty_images(*shape)

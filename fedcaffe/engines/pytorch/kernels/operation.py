@@ -31,7 +31,8 @@ class Operation(ABC):
 
 def applied(operation: Operation, inputs: Tensors, blobs: Slots = ()) -> Tensor:
     """Run an operation now, as a part of autograd's graph."""
-    if not torch.is_grad_enabled():
+    is_tracked = any(each is not None and each.requires_grad for each in (*inputs, *blobs))
+    if not (is_tracked and torch.is_grad_enabled()):
         return operation.forward(inputs, blobs)
     outputs: Tensor = _Differentiable.apply(operation, len(inputs), *inputs, *blobs)
     return outputs

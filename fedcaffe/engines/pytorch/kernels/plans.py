@@ -80,6 +80,16 @@ class Plan:
     def direct(self) -> Plan:
         return replace(self, square=0)
 
+    @cached_property
+    def variants(self) -> tuple[Plan, ...]:
+        """It, and any with smaller tiles, of which less is wasted on few outputs."""
+        return (self, replace(self, square=6)) if self.square == 8 else (self,)
+
+    def fitted(self, shape: Sequence[int], pad: Pair) -> Plan:
+        """The variant that takes the fewest products for these images."""
+        frame = Frame.of(shape, self.window, self.stride, pad)
+        return min(self.variants, key=lambda plan: plan.planes * math.prod(plan.tiles(frame)))
+
     @property
     def is_winograd(self) -> bool:
         return self.square > 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Optional, Sequence
 
 import numpy as np
@@ -18,7 +17,6 @@ from fedcaffe.engines.pytorch.graph.rewrite import evaluation_params
 from fedcaffe.engines.pytorch.scoring import regions
 from fedcaffe.engines.pytorch.scoring.regions import Box, Patch
 from fedcaffe.engines.tasks import Request
-from fedcaffe.nets.graph import Node
 from fedcaffe.nets.schema import TEST
 from fedcaffe.nets.workload import Workload
 from layers.poisoning.poison import Poisoner, PoisonSettings, stamped
@@ -101,9 +99,8 @@ class Evaluator:
                 if is_poison:
                     made: Sequence[Patch | None] = [self._triggered(inputs[0], part)]
                 else:
-                    made = self._propagate(
-                        node, inputs, list(map(patches.get, node.inputs)), outputs
-                    )
+                    own = list(map(patches.get, node.inputs))
+                    made = regions.propagate(node, program, self._params, inputs, own, outputs)
                 patches.update(zip(node.outputs, made))
             for value in program.spent[node.name]:
                 del clean[value]
@@ -112,21 +109,6 @@ class Evaluator:
         logits = self._side.logits
         chosen = [None if part is None else changed[part].get(logits) for part in parts]
         return torch.stack([regions.whole(clean[logits], p).flatten(1).float() for p in chosen])
-
-    def _propagate(
-        self,
-        node: Node,
-        inputs: Sequence[Tensor],
-        patches: Sequence[Patch | None],
-        outputs: Sequence[Tensor],
-    ) -> Sequence[Patch | None]:
-        first = patches[0] if patches else None
-        if node.type == "InnerProduct" and node.attrs["axis"] == 1 and first and first.box:
-            weights = self._params[node.params[0]]
-            weights = weights.T if node.attrs["transpose"] else weights
-            return [regions.through_inner_product(weights, inputs[0], first, outputs[0])]
-        apply = partial(self.program.apply, params=self._params)
-        return regions.propagate(node, apply, inputs, patches, outputs)
 
     def _triggered(self, images: Tensor, part: int) -> Patch | None:
         assert self._poisoner is not None

@@ -14,6 +14,8 @@ from fedcaffe.engines.pytorch.device.feeding import draw_on_host
 from fedcaffe.engines.pytorch.device.packing import packing_for
 from fedcaffe.engines.pytorch.graph.program import Program
 from fedcaffe.engines.pytorch.graph.rewrite import evaluation_params
+from fedcaffe.engines.pytorch.scoring import regions
+from fedcaffe.engines.pytorch.scoring.regions import Box, Patch
 from fedcaffe.engines.tasks import Inspection
 from fedcaffe.nets.graph import MODULE
 from fedcaffe.nets.schema import TEST
@@ -30,7 +32,12 @@ class Inspector:
         self._packing = packing_for(workload, device)
         conducts = [node.attrs["conduct"] for node in side.graph.nodes if node.type == MODULE]
         self._doubles_one_row = any(each.doubles_one_row for each in conducts)
-        self._programs: dict[tuple[tuple[str, ...], bool], Program] = {}
+        self._programs: dict[tuple[str, ...], Program] = {}
+        nodes, is_own = self._side.graph.nodes, bool(conducts or self._side.user_layers())
+        is_plain = all(
+            node.attrs.get("stored", True) and not node.attrs.get("ratio") for node in nodes
+        )
+        self._has_regions = self._target.kernels and side.rowwise and is_plain and not is_own
 
     def inspect(self, weights: Tensor, inspection: Inspection) -> list[np.ndarray]:
         if len(inspection.images) == 1 and self._doubles_one_row:
@@ -38,38 +45,80 @@ class Inspector:
             twice = self.inspect(weights, inspection.rows([0, 0]))
             return [values[:1] for values in twice]
         devices.seed(self._device, self._seed)
+        if box := self._box(inspection):
+            return [self._patch_gradient(weights, inspection, box)]
         with torch.set_grad_enabled(inspection.goes_backward):
-            values = self._forward(weights, inspection)
+            values = self._forward(*self._begun(weights, inspection.taps), inspection)
         found = [values[value] for value in inspection.taps]
         if inspection.goes_backward:
-            logits = values[self._side.logits]
-            gradient = inspection.gradient_at(logits.detach().cpu().numpy())
-            found = _gradients(logits, found, torch.tensor(gradient, device=self._device))
+            found = self._backward(values[self._side.logits], found, inspection)
         return [np.ascontiguousarray(tensor.detach().cpu().numpy()) for tensor in found]
 
-    def _forward(self, weights: Tensor, inspection: Inspection) -> dict[str, Tensor]:
-        side, taps = self._side, inspection.taps
-        key = taps, inspection.goes_backward
-        if key not in self._programs:
-            target = self._target._replace(input_gradients=inspection.goes_backward)
-            self._programs[key] = Program(side, [side.logits, *taps], target, TEST)
-        program = self._programs[key]
-        views = self._packing.views(self._packing.pack(weights.clone()))
-        params = evaluation_params(program.graph, views)
+    def _box(self, inspection: Inspection) -> Box | None:
+        """The part of the images whose gradient is wanted, if it pays to go back only there."""
+        wanted = inspection.pixels
+        if wanted is None or wanted.ndim != 3 or inspection.poison or not self._has_regions:
+            return None
+        box = Box.around(wanted.max(axis=0))
+        return box if box and box.area <= regions.LARGEST_SHARE * wanted[0].size else None
+
+    def _patch_gradient(self, weights: Tensor, inspection: Inspection, box: Box) -> np.ndarray:
+        """Only the box's receptive field runs under autograd. The rest comes from a plain pass."""
+        program, params = self._begun(weights, ())
+        clean = self._forward(program, params, inspection, tracks_images=False)
+        images = self._side.data_layer.outputs[0]
+        pixels = box.cut(clean[images]).clone().requires_grad_()
+        patches: dict[str, Patch | None] = {images: Patch(pixels, box)}
+        for node in program.nodes:
+            made: Sequence[Patch | None] = list(map(patches.get, node.inputs))
+            if node.name != program.poison_name:
+                inputs = [clean[value] for value in node.inputs]
+                outputs = [clean[value] for value in node.outputs]
+                made = regions.propagate(node, program, params, inputs, made, outputs)
+            patches.update(zip(node.outputs, made))
+        logits = regions.whole(clean[self._side.logits], patches.get(self._side.logits))
+        found = torch.zeros(inspection.images.shape)
+        box.cut(found).copy_(self._backward(logits, [pixels], inspection)[0])
+        return found.numpy()
+
+    def _begun(self, weights: Tensor, taps: tuple[str, ...]) -> tuple[Program, dict[str, Tensor]]:
+        if taps not in self._programs:
+            kept = [self._side.logits, *taps]
+            self._programs[taps] = Program(self._side, kept, self._target, TEST)
+        program = self._programs[taps]
+        # BatchNorm on the batch's statistics moves the stored ones, and users' code may move any.
+        own = weights if self._has_regions else weights.clone()
+        params = evaluation_params(program.graph, self._packing.views(self._packing.pack(own)))
         program.begin(params)
-        images = torch.tensor(inspection.images, device=self._device, requires_grad=True)
-        values = dict(zip(side.data_layer.outputs, (images, images.new_zeros(len(images)))))
+        return program, params
+
+    def _forward(
+        self,
+        program: Program,
+        params: dict[str, Tensor],
+        inspection: Inspection,
+        tracks_images: bool = True,
+    ) -> dict[str, Tensor]:
+        images = torch.tensor(inspection.images, device=self._device, requires_grad=tracks_images)
+        values = dict(zip(self._side.data_layer.outputs, (images, images.new_zeros(len(images)))))
         for node in program.nodes:
             inputs = [values[value] for value in node.inputs]
             outputs: Sequence[Tensor] = inputs
             if node.name != program.poison_name:
-                outputs = program.apply(node, inputs, params)
+                # Autograd picks the kernels that keep ties. A patch brings its own whole cells.
+                keeps_ties = tracks_images or not node.attrs.get("tie_cell")
+                with torch.set_grad_enabled(keeps_ties and torch.is_grad_enabled()):
+                    outputs = program.apply(node, inputs, params)
             elif inspection.poison and inspection.poison.part is not None:
                 poisoner = Poisoner(inspection.poison, training=False)
                 drawn = draw_on_host(poisoner, inputs[0], inspection.poison.part)
                 outputs = drawn.requires_grad_(), inputs[1]
             values.update(zip(node.outputs, outputs))
         return values
+
+    def _backward(self, logits: Tensor, taps: list[Tensor], inspection: Inspection) -> list[Tensor]:
+        gradient = inspection.gradient_at(logits.detach().cpu().numpy())
+        return _gradients(logits, taps, torch.tensor(gradient, device=self._device))
 
 
 def _gradients(logits: Tensor, taps: Sequence[Tensor], at_logits: Tensor) -> list[Tensor]:

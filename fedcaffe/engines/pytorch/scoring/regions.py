@@ -7,8 +7,8 @@ field, until it no longer pays and the whole value is computed.
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
-from typing import Callable, NamedTuple, Optional, Sequence
+from functools import partial, reduce
+from typing import Callable, Mapping, NamedTuple, Optional, Sequence
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fedcaffe.engines.pytorch.graph.ops import Tensors, lowest
+from fedcaffe.engines.pytorch.graph.program import Program
 from fedcaffe.engines.pytorch.kernels.pasting import pasted
 from fedcaffe.nets.graph import NORMALIZE, Node
 from fedcaffe.nets.table import LAYER_TYPES
@@ -53,6 +54,11 @@ class Box(NamedTuple):
     def joined(self, other: Box) -> Box:
         return Box(*(pick(a, b) for pick, a, b in zip((min, max, min, max), self, other)))
 
+    def in_whole_cells(self, height: int, width: int) -> Box:
+        """Grown to the lines of a grid."""
+        top, bottom = self.top - self.top % height, self.bottom + -self.bottom % height
+        return Box(top, bottom, self.left - self.left % width, self.right + -self.right % width)
+
     def cut(self, image: Tensor, origin: Box | None = None) -> Tensor:
         """This box of an image, which itself covers `origin`."""
         top, left = (origin.top, origin.left) if origin else (0, 0)
@@ -86,7 +92,7 @@ def _region(clean: Tensor, patch: Patch | None, box: Box, fill: float = 0) -> Te
 
 def _region_for(node: Node, clean: Tensor, patch: Patch | None, box: Box) -> Tensor:
     """As `_region`, for a node to read. Our pooling kernel's windows never reach the padding."""
-    if "kernel" not in node.attrs:
+    if "kernel" not in node.attrs or torch.is_grad_enabled():  # Autograd cannot see `pasted`.
         return _region(clean, patch, box, lowest(clean) if node.attrs.get("method") == "MAX" else 0)
     if patch is None or patch.box is None:
         return pasted(box, [(whole(clean, patch), 0, 0)])
@@ -150,6 +156,8 @@ def _through_windows(
     if not reached:
         return [None]
     made = reduce(Box.joined, reached)
+    if torch.is_grad_enabled() and node.attrs.get("tie_cell"):
+        made = made.in_whole_cells(*node.attrs["tie_cell"]).within(Box.whole(output))
     if made.area > LARGEST_SHARE * Box.whole(output).area:
         return _in_full(node, apply, clean, patches)
     read = [_covered(node, made), made]
@@ -171,14 +179,24 @@ def _in_full(
 
 
 def propagate(
-    node: Node, apply: Apply, clean: Tensors, patches: Sequence[Patch | None], outputs: Tensors
+    node: Node,
+    program: Program,
+    params: Mapping[str, Tensor],
+    clean: Tensors,
+    patches: Sequence[Patch | None],
+    outputs: Tensors,
 ) -> Sequence[Patch | None]:
     """A node's changed outputs, from its clean inputs and outputs and its inputs' patches."""
     changed = [patch for patch in patches if patch is not None]
     boxes = [patch.box for patch in changed if patch.box is not None]
     if not changed:
         return [None] * len(outputs)
+    apply = partial(program.apply, params=params)
     if len(boxes) == len(changed):
+        if node.type == "InnerProduct" and node.attrs["axis"] == 1:
+            weights = params[node.params[0]]
+            weights = weights.T if node.attrs["transpose"] else weights
+            return [_through_inner_product(weights, clean[0], changed[0], outputs[0])]
         if _is_pointwise(node, clean):
             box = reduce(Box.joined, boxes)
             regions = [_region(image, patch, box) for image, patch in zip(clean, patches)]
@@ -188,8 +206,11 @@ def propagate(
     return _in_full(node, apply, clean, patches)
 
 
-def through_inner_product(weights: Tensor, clean: Tensor, patch: Patch, output: Tensor) -> Patch:
+def _through_inner_product(weights: Tensor, clean: Tensor, patch: Patch, output: Tensor) -> Patch:
     """The layer is linear, so its output moves by the changed inputs times their weights."""
     assert patch.box is not None
-    columns = patch.box.cut(weights.reshape(len(weights), *clean.shape[1:])).flatten(1)
-    return Patch(torch.addmm(output, (patch.values - patch.box.cut(clean)).flatten(1), columns.T))
+    numbers = torch.arange(weights.shape[1], device=weights.device).view(1, *clean.shape[1:])
+    # With channels last, as the patch lies in memory.
+    columns = patch.box.cut(numbers).permute(0, 2, 3, 1).flatten()
+    change = (patch.values - patch.box.cut(clean)).permute(0, 2, 3, 1).flatten(1)
+    return Patch(torch.addmm(output, change, weights.index_select(1, columns).T))

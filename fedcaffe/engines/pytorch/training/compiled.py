@@ -49,6 +49,8 @@ class CompiledTrainer:
         self._rate, self._trace = np.zeros(1, np.float32), np.zeros(3, np.float32)
         self._seeds = np.zeros((len(plan.dropouts), 1), np.int64)
         self._most = 0
+        self.arena = buffers.Arena()
+        """Between tasks others may borrow from it, for values that they then drop."""
 
     def run(self, task: Task, weights: Tensor) -> Finished:
         """Train a task from `weights`, or from its own start."""
@@ -96,7 +98,8 @@ class CompiledTrainer:
 
     def _make_room(self, size: int) -> None:
         shapes = self._workload.train.graph.shapes
-        self._most, self._arena = size, buffers.Arena()
+        self._most = size
+        self.arena.release()
         self._recordings: dict[tuple[object, ...], Recording] = {}
         with buffers.taken_from(buffers.Arena()):
             values = self._plan.fed_values
@@ -112,7 +115,7 @@ class CompiledTrainer:
             if descends:
                 self._learner.descend(torch.from_numpy(self._rate))
 
-        return Recording(step, self._arena)
+        return Recording(step, self.arena)
 
     def _draws(self, task: Task, passes: int) -> Iterator[np.ndarray]:
         """For each pass, a seed for each Dropout."""

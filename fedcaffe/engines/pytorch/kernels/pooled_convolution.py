@@ -1,14 +1,14 @@
-"""A net's first convolution, with the 2x2 max pooling and the ReLU that follow it.
+"""A convolution of few channels, such as a net's first, with its 2x2 max pooling and its ReLU.
 
-Its images have few channels, so windows are read where they lie, and only the largest of four
-outputs leaves the registers. That one alone has a gradient, which spares three quarters of the
-backward pass. The images get no gradient.
+Windows are read where they lie, and only the largest of four outputs leaves the registers. That
+one alone has a gradient, which spares three quarters of the backward pass.
 """
 
 from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
+from typing import Iterator
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ from fedcaffe.engines.pytorch.kernels import buffers, normalization, pointwise
 from fedcaffe.engines.pytorch.kernels.compiler import Kernel
 from fedcaffe.engines.pytorch.kernels.convolution import Layer
 from fedcaffe.engines.pytorch.kernels.emitter import Code, Value
-from fedcaffe.engines.pytorch.kernels.filters import filter_plane, filters_of
+from fedcaffe.engines.pytorch.kernels.filters import filter_plane
 from fedcaffe.engines.pytorch.kernels.operation import Operation, Slots, Tensors
 from fedcaffe.engines.pytorch.kernels.pasting import pasted
 from fedcaffe.engines.pytorch.kernels.plans import Frame, Plan
@@ -25,6 +25,7 @@ from fedcaffe.engines.pytorch.kernels.processor import processor
 POOL = 2
 LARGEST_IMAGE = 2**24
 """In values. An offset into an image is kept as a float."""
+_IN_TURN = 8
 _CORNERS = list(itertools.product(range(POOL), repeat=2))
 
 
@@ -35,11 +36,11 @@ def pooled_geometry(plan: Plan) -> tuple[tuple[int, int], tuple[int, int]]:
     return window, (POOL * down, POOL * across)
 
 
-class FirstLayer(Operation):
+class PooledConvolution(Operation):
     """Its blobs are the weights and the bias, which may be None."""
 
-    def __init__(self, layer: Layer, is_trained: bool) -> None:
-        self._layer, self._is_trained = layer, is_trained
+    def __init__(self, layer: Layer, goes_backward: bool) -> None:
+        self._layer, self._goes_backward = layer, goes_backward
 
     def forward(self, inputs: Tensors, blobs: Slots) -> Tensor:
         layer, plan, (weights, bias) = self._layer, self._layer.plan, blobs
@@ -50,26 +51,35 @@ class FirstLayer(Operation):
             down, across = layer.pad
             images = pasted((-down, height + down, -across, width + across), [(images, 0, 0)])
         frame = Frame.of(images.shape, *pooled_geometry(plan), (0, 0))
-        filters = filters_of(plan, weights) if layer.filters is None else layer.filters
+        filters = layer.filters(weights)
         outputs = buffers.empty_images(*frame.output_shape(plan.outputs))
-        winners = buffers.empty_images(*outputs.shape) if self._is_trained else None
+        winners = buffers.empty_images(*outputs.shape) if self._goes_backward else None
         _forward(plan, frame, images, filters, bias, layer.relu, outputs, winners)
         self._frame, self._images, self._winners = frame, images, winners
+        self._weights = weights
         self._rectified = outputs.data if layer.relu else None
         return outputs
 
     def backward(self, gradient: Tensor, of_inputs: Slots, of_blobs: Slots, adds: bool) -> None:
-        plan, (of_weights, of_bias) = self._layer.plan, of_blobs
-        assert of_inputs[0] is None
+        plan, (of_images,), (of_weights, of_bias) = self._layer.plan, of_inputs, of_blobs
         gradient = normalization.through_bias(gradient, self._rectified, of_bias)
-        if of_weights is None:
-            return
-        images = buffers.empty_images(*self._images.shape)  # A buffer may be read past its end.
-        pointwise.copy(self._images, images)
-        pieces = _Pieces.of(plan)
-        sums = pointwise.cleared(plan.outputs, pieces.size)
-        _backward(plan, self._frame, images, self._winners, gradient, sums)
-        _to_weights(plan, sums, of_weights)
+        if of_weights is not None:
+            images = buffers.empty_images(*self._images.shape)  # It may be read past its end.
+            pointwise.copy(self._images, images)
+            sums = pointwise.cleared(plan.outputs, _Pieces.of(plan).size)
+            _weight_gradient(plan, self._frame, images, self._winners, gradient, sums)
+            _to_weights(plan, sums, of_weights)
+        if of_images is not None:
+            self._write_image_gradient(gradient, of_images)
+
+    def _write_image_gradient(self, gradient: Tensor, of_images: Tensor) -> None:
+        plan, (down, across) = self._layer.plan, self._layer.pad
+        pieces = pointwise.cleared(plan.outputs, _Pieces.of(plan).size)
+        _to_pieces(plan, self._weights.contiguous(), pieces)
+        padded = buffers.empty_images(*self._images.shape)
+        _image_gradient(plan, self._frame, pieces, self._winners, gradient, padded)
+        height, width = of_images.shape[2:]
+        pointwise.copy(pasted((0, height, 0, width), [(padded, -down, -across)]), of_images)
 
 
 @Kernel
@@ -169,7 +179,7 @@ class _Pieces:
 
 
 @Kernel
-def _backward(
+def _weight_gradient(
     code: Code,
     plan: Plan,
     frame: Frame,
@@ -206,13 +216,54 @@ def _backward(
 
 
 @Kernel
-def _to_weights(code: Code, plan: Plan, sums: Value, weights: Value) -> None:
+def _image_gradient(
+    code: Code,
+    plan: Plan,
+    frame: Frame,
+    weights: Value,
+    winners: Value,
+    gradient: Value,
+    found: Value,
+) -> None:
+    """Add each channel's `weights`, in pieces, times its gradient, to its winner's window."""
+    pieces, line = _Pieces.of(plan), frame.width * plan.inputs
+    made, size = frame.out_height * frame.out_width * plan.outputs, frame.height * line
+    found.clear(frame.count * size)
+    # Images take turns, or each load would wait for a store that overlaps it.
+    for first in code.loop(frame.count, _IN_TURN):
+        for output in code.loop(made):
+            own = weights + output % plan.outputs * pieces.size
+            for turn in code.loop((frame.count - first).at_most(_IN_TURN)):
+                index = (first + turn) * made + output
+                factor = (gradient + index).load(1).spread(pieces.width)
+                window = found + (first + turn) * size + (winners + index).load(1).as_integer()
+                for number, (row, start) in enumerate(pieces.places):
+                    piece = (own + number * pieces.width).load(pieces.width)
+                    (window + line * row + start).increase(piece * factor)
+
+
+def _each_weight(
+    code: Code, plan: Plan, weights: Value, pieces: Value
+) -> Iterator[tuple[Value, Value]]:
+    """Where it lies in Caffe's order, and among its channel's pieces."""
     (height, width), size = plan.window, _Pieces.of(plan).size
     place = code.variable(weights)
     for output in code.loop(plan.outputs):
         for channel in code.loop(plan.inputs):
             for row in code.loop(height):
-                start = sums + output * size + row * (size // height) + channel
+                start = pieces + output * size + row * (size // height) + channel
                 for tap in code.loop(width):
-                    place.get().store((start + tap * plan.inputs).load(1))
+                    yield place.get(), start + tap * plan.inputs
                     place.set(place.get() + 1)
+
+
+@Kernel
+def _to_weights(code: Code, plan: Plan, pieces: Value, weights: Value) -> None:
+    for weight, in_piece in _each_weight(code, plan, weights, pieces):
+        weight.store(in_piece.load(1))
+
+
+@Kernel
+def _to_pieces(code: Code, plan: Plan, weights: Value, pieces: Value) -> None:
+    for weight, in_piece in _each_weight(code, plan, weights, pieces):
+        in_piece.store(weight.load(1))

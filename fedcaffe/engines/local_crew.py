@@ -1,0 +1,101 @@
+"""Workers on this machine: one in this process, or several in its children."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from functools import partial
+from typing import Any, Sequence
+
+import numpy as np
+
+from fedcaffe.engines.crew import Crew, Job, Keep, RecentModels
+from fedcaffe.engines.kind import EngineKind, Place
+from fedcaffe.engines.processes import Local, share_out
+from fedcaffe.engines.worker import Habits, Worker
+from fedcaffe.nets.workload import Workload
+
+log = logging.getLogger("fedcaffe")
+
+
+class LocalCrew(Crew):
+    """`sharers` is how many crews use the same GPUs at once.
+
+    Unless its size `is_asked`, a crew that finds a GPU by itself shrinks to one worker.
+    """
+
+    def __init__(
+        self, kind: EngineKind, size: int, is_asked: bool, gpus: Sequence[int] | None, sharers: int
+    ) -> None:
+        self._kind, self._is_asked, self._sharers = kind, is_asked, sharers
+        self.size, self.gpus = size, gpus
+        self._hosts: list[Any] = []
+        numbers = itertools.count()
+        self._models = RecentModels(lambda weights: next(numbers))
+        self._held: dict[Any, set[int]] = {}
+        """The numbers of the models that each host has."""
+
+    def open(self, workload: Workload) -> None:
+        if not self._hosts:
+            self._start(self.size)
+            found = share_out(self._hosts, self._hosts, lambda _, host: host.call("start"))[0]
+            self._place_workers(found)
+        placed = list(zip(self._hosts, self._places))
+        share_out(self._hosts, placed, lambda _, pair: self._open(workload, *pair))
+
+    def _start(self, size: int) -> None:
+        factory = partial(Worker, self._kind)
+        for _ in range(size):
+            self._hosts.append(self._kind.host(factory, size == 1, bool(self.gpus)))
+        self.size, self.is_in_process = size, isinstance(self._hosts[0], Local)
+
+    def _place_workers(self, found: int) -> None:
+        if self.gpus is None and self._kind.prefers_gpus:
+            self.gpus = [0] if found else []
+            if not found:
+                log.info("PyTorch finds no GPU, so it runs on the CPU")
+            elif not self._is_asked and self.size > 1:
+                self.close()
+                self._start(1)
+        gpus = list(self.gpus or [])
+        for gpu in gpus:
+            self._kind.check_gpu(gpu, found)
+        self._places = [gpus[i % len(gpus)] if gpus else None for i in range(self.size)]
+
+    def _open(self, workload: Workload, host: Any, gpu: int | None) -> None:
+        if not self.is_in_process:
+            host.call("use_code", workload.code)  # First, as the workload may hold its classes.
+        sharers = self._sharers * self._places.count(gpu)
+        host.call("open", workload, Place(gpu, sharers))
+
+    def run(self, models: Sequence[np.ndarray], jobs: Sequence[Job], keep: Keep) -> None:
+        numbers = [] if self.is_in_process else self._models.published(models)
+        loaded: dict[Any, int] = {}
+
+        def work(host: Any, index: int) -> None:
+            job = jobs[index]
+            if loaded.get(host) != job.model:
+                loaded[host] = job.model
+                if self.is_in_process:
+                    host.call("load", models[job.model])
+                else:
+                    self._load(host, numbers[job.model], models[job.model])
+            keep(index, host.call(job.method, *job.arguments))
+
+        share_out(self._hosts, range(len(jobs)), work)
+
+    def _load(self, host: Any, number: int, weights: np.ndarray) -> None:
+        held = self._held.get(host, set()).intersection(self._models.kept)
+        host.call("load_numbered", number, None if number in held else weights, held)
+        self._held[host] = held | {number}
+
+    def habits(self) -> list[Habits]:
+        return [host.call("habits") for host in self._hosts]
+
+    def versions(self) -> dict[str, str]:
+        return dict(self._hosts[0].call("versions"))
+
+    def close(self) -> None:
+        for host in self._hosts:
+            host.close()
+        self._hosts = []
