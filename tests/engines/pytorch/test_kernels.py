@@ -319,7 +319,7 @@ compiler._compiled = lambda module: print("compiled") or compile_anew(module)
 pooling = Pooling(Pool(16, (2, 2), (2, 2), False))
 print(pooling.forward([torch.arange(64.0).view(1, 16, 2, 2)], ()).sum().item())
 """
-POOLED = f"{float(sum(range(3, 64, 4)))}\n"
+POOL_SUM = f"{float(sum(range(3, 64, 4)))}\n"
 
 
 class Cache(Case):
@@ -333,18 +333,18 @@ class Cache(Case):
         environment = {**os.environ, "PYTHONPATH": str(ROOT), "FEDCAFFE_CACHE": "cache"}
         command, options = [sys.executable, "-c", POOL], {"stdout": subprocess.PIPE, "text": True}
         for worker in [subprocess.Popen(command, env=environment, **options) for _ in range(3)]:
-            self.assertTrue(worker.communicate()[0].endswith(POOLED))
+            self.assertTrue(worker.communicate()[0].endswith(POOL_SUM))
         (file,) = Path("cache/kernels").iterdir()
-        self.assertEqual(self.pooled("cache"), POOLED)
+        self.assertEqual(self.pooled("cache"), POOL_SUM)
         whole = file.read_bytes()
         file.write_bytes(whole[:-100])
-        self.assertEqual(self.pooled("cache"), f"compiled\n{POOLED}")
+        self.assertEqual(self.pooled("cache"), f"compiled\n{POOL_SUM}")
         self.assertEqual(file.read_bytes(), whole)
 
     @pytest.mark.slow
     def test_a_cache_that_cannot_be_written_only_costs_time(self):
         self.write("file", "")
-        self.assertEqual(self.pooled("file/cache"), f"compiled\n{POOLED}")
+        self.assertEqual(self.pooled("file/cache"), f"compiled\n{POOL_SUM}")
 
 
 class Buffers(Case):

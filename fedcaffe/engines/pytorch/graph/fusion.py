@@ -52,15 +52,17 @@ def _keeping_ties(graph: Graph) -> Graph:
     for node in graph.nodes:
         if "plan" in node.attrs and node.outputs[0] in compared:
             reader, *others = [each for each in graph.nodes if node.outputs[0] in each.inputs]
-            is_last = reader.type == "Pooling" and not others and reader.outputs[0] not in compared
-            is_tiled = (
-                is_last and _is_inside(reader) and reader.attrs["extent"] == reader.attrs["stride"]
-            )
-            node = _with(
-                node, keeps_ties=True, tie_cell=reader.attrs["extent"] if is_tiled else None
-            )
+            is_last = not others and reader.outputs[0] not in compared
+            node = _with(node, keeps_ties=True, tie_cell=_cell(reader) if is_last else None)
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
+
+
+def _cell(node: Node) -> tuple[int, int] | None:
+    """The window of a pool that has each input in one window at most."""
+    if node.type != "Pooling" or not _is_inside(node):
+        return None
+    return node.attrs["extent"] if node.attrs["extent"] == node.attrs["stride"] else None
 
 
 def prepared_filters(graph: Graph, params: Params) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Inspector:
         if box := self._box(inspection):
             return [self._patch_gradient(weights, inspection, box)]
         with torch.set_grad_enabled(inspection.goes_backward):
-            values = self._forward(*self._begun(weights, inspection.taps), inspection)
+            values = self._forward(weights, inspection)
         found = [values[value] for value in inspection.taps]
         if inspection.goes_backward:
             found = self._backward(values[self._side.logits], found, inspection)
@@ -65,16 +65,21 @@ class Inspector:
     def _patch_gradient(self, weights: Tensor, inspection: Inspection, box: Box) -> np.ndarray:
         """Only the box's receptive field runs under autograd. The rest comes from a plain pass."""
         program, params = self._begun(weights, ())
-        clean = self._forward(program, params, inspection, tracks_images=False)
-        images = self._side.data_layer.outputs[0]
-        pixels = box.cut(clean[images]).clone().requires_grad_()
-        patches: dict[str, Patch | None] = {images: Patch(pixels, box)}
+        images = torch.tensor(inspection.images)
+        clean = dict(zip(self._side.data_layer.outputs, (images, images.new_zeros(len(images)))))
+        pixels = box.cut(images).clone().requires_grad_()
+        patches: dict[str, Patch | None] = {self._side.data_layer.outputs[0]: Patch(pixels, box)}
+        # A node at a time for both, since a ReLU overwrites the values before it.
         for node in program.nodes:
+            inputs = [clean[value] for value in node.inputs]
+            outputs: Sequence[Tensor] = inputs
             made: Sequence[Patch | None] = list(map(patches.get, node.inputs))
             if node.name != program.poison_name:
-                inputs = [clean[value] for value in node.inputs]
-                outputs = [clean[value] for value in node.outputs]
+                # Autograd picks the kernels that keep ties. A patch brings whole cells of its own.
+                with torch.set_grad_enabled(not node.attrs.get("tie_cell")):
+                    outputs = program.apply(node, inputs, params)
                 made = regions.propagate(node, program, params, inputs, made, outputs)
+            clean.update(zip(node.outputs, outputs))
             patches.update(zip(node.outputs, made))
         logits = regions.whole(clean[self._side.logits], patches.get(self._side.logits))
         found = torch.zeros(inspection.images.shape)
@@ -92,23 +97,15 @@ class Inspector:
         program.begin(params)
         return program, params
 
-    def _forward(
-        self,
-        program: Program,
-        params: dict[str, Tensor],
-        inspection: Inspection,
-        tracks_images: bool = True,
-    ) -> dict[str, Tensor]:
-        images = torch.tensor(inspection.images, device=self._device, requires_grad=tracks_images)
+    def _forward(self, weights: Tensor, inspection: Inspection) -> dict[str, Tensor]:
+        program, params = self._begun(weights, inspection.taps)
+        images = torch.tensor(inspection.images, device=self._device, requires_grad=True)
         values = dict(zip(self._side.data_layer.outputs, (images, images.new_zeros(len(images)))))
         for node in program.nodes:
             inputs = [values[value] for value in node.inputs]
             outputs: Sequence[Tensor] = inputs
             if node.name != program.poison_name:
-                # Autograd picks the kernels that keep ties. A patch brings its own whole cells.
-                keeps_ties = tracks_images or not node.attrs.get("tie_cell")
-                with torch.set_grad_enabled(keeps_ties and torch.is_grad_enabled()):
-                    outputs = program.apply(node, inputs, params)
+                outputs = program.apply(node, inputs, params)
             elif inspection.poison and inspection.poison.part is not None:
                 poisoner = Poisoner(inspection.poison, training=False)
                 drawn = draw_on_host(poisoner, inputs[0], inspection.poison.part)
