@@ -1,6 +1,7 @@
 """python -m benchmarks [--data DIR] [--passes N] [PART ...]
 
-The parts are standard, mnist, loan, cifar10, a3fl, overhead, population, frozen, aggregation, gpu.
+The parts are standard, mnist, loan, cifar10, a3fl, ray, overhead, population, frozen, aggregation
+and gpu.
 """
 
 from __future__ import annotations
@@ -17,14 +18,14 @@ import numpy as np
 import torch
 from tabulate import tabulate
 
-from benchmarks import aggregation, trigger_search, work
+from benchmarks import aggregation, cluster, hosts, trigger_search, work
 from benchmarks.child import Measured, measure
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.machine import cores
 
 CAFFE_PYTHON = shutil.which(os.environ.get("CAFFE_PYTHON") or ".caffe/bin/python")
 ROUNDS = ("standard", "mnist", "loan", "cifar10")
-PARTS = (*ROUNDS, "a3fl", "overhead", "population", "frozen", "aggregation")
+PARTS = (*ROUNDS, "a3fl", "ray", "overhead", "population", "frozen", "aggregation")
 STAGES = ("Training, s", "Evaluation, s", "Round, s")
 
 
@@ -141,6 +142,11 @@ def run(part: str, data: str | None, passes: int) -> None:
         compare(part.replace("10", "10-slice"), data, cpu_contenders(), "cpu", passes)
     elif part == "a3fl":
         compare_searches(passes)
+    elif part == "ray" and not hosts.can_isolate():
+        print("\nThe Ray benchmark needs Linux's unshare and ip, and leave to make namespaces.")
+    elif part == "ray":
+        header = ["Cohort", "Local, s", "Ray, s", "Ratio", "Out, MB", "In, MB", "Same model"]
+        show("A round on two hosts, and on two local workers", header, cluster.rows(data, passes))
     elif part == "gpu":
         for workload in ("mnist", "cifar10"):
             compare(workload, data, gpu_contenders(), "cuda", passes)

@@ -39,7 +39,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--resume": {"action": "store_true", "help": "continue what is in that folder"},
     "--seeds": {"type": int, "nargs": "+", "metavar": "N", "help": "in place of the file's"},
     "--trust-code": {"action": "store_true", "help": "let a run folder's unknown Python run"},
-    "--ray": {"metavar": "ADDRESS", "help": "spread the runs over this Ray cluster"},
+    "--ray": {"metavar": "ADDRESS", "help": "spread the work over this Ray cluster"},
 }
 _SWEEP = "--engine --gpu --workers --data --set --out --resume --seeds --ray --trust-code"
 _STUDY = (
@@ -74,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument(flag, **_FLAGS[flag])
         return sub.add_argument
 
-    command(commands.train, f"{_STUDY} --gpu --workers --out --resume")
+    command(commands.train, f"{_STUDY} --gpu --workers --out --resume --ray")
     command(commands.check, f"{_STUDY} --workers")
     add = command(commands.init)
     add("preset", help="a preset's or a sweep's name")

@@ -320,6 +320,12 @@ def data_settings(data: Data) -> dict[str, Any]:
     return {"root": _absolute(data, Path())}
 
 
+def data_name(data: Data) -> str:
+    """As `--data` would give it."""
+    named = data_settings(data)
+    return str(named["root"] or named["dataset"])
+
+
 def _are_twins(one: Message, other: Message) -> bool:
     kinds = (feed.DATA, feed.POISON)
     return any(feed.is_ours(one, kind) and feed.is_ours(other, kind) for kind in kinds)

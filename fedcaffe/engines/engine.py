@@ -30,6 +30,8 @@ log = logging.getLogger("fedcaffe")
 _KINDS = {kind.name: kind for kind in (RealCaffe(), PyTorch())}
 ENGINES = ("auto", *_KINDS)
 _BATCHES_A_JOB = 2
+_JOBS_A_WORKER = 8
+_BYTES_A_JOB = 2**23
 
 
 def choose_kind(name: str) -> EngineKind:
@@ -91,18 +93,19 @@ class Engine:
 
         return probe
 
-    def open(self, workload: Workload, crew: Crew | None = None) -> None:
-        """Start the workers, unless they are running, and give them the workload.
+    def hire(self, crew: Crew) -> None:
+        """Use this crew in place of workers on this machine, and close it in the end."""
+        self._crew = crew
 
-        Without a `crew`, they run on this machine.
-        """
+    def open(self, workload: Workload) -> None:
+        """Start the workers, unless they are running, and give them the workload."""
         self._workload = workload
         if self._prober:
             self._prober.close()
             self._prober = None
         if self._crew is None:
             sizing = self.worker_count, self.workers is not None
-            self._crew = crew or LocalCrew(self.kind, *sizing, self.gpus, self._sharers)
+            self._crew = LocalCrew(self.kind, *sizing, self.gpus, self._sharers)
         with workload.code:
             self._crew.open(workload)
         self.gpus = self._crew.gpus
@@ -140,20 +143,26 @@ class Engine:
 
     def train(self, weights: np.ndarray, tasks: Sequence[Task], on_device: bool = False) -> Trained:
         """With `on_device`, the matrices stay tensors where one device in this process has all."""
-        size = self.crew.size
-        if len(tasks) == 1 or (self._takes_cohorts and size == 1):
+        if len(tasks) == 1 or (self._takes_cohorts and self.crew.size == 1):
             stays = on_device and self._takes_cohorts and self.crew.is_in_process
             trained: Trained = self.results([weights], [Job("train", (tasks, stays))])[0]
             return trained
-        # Longest first, so that workers finish together.
-        order = sorted(range(len(tasks)), key=lambda index: -tasks[index].steps)
-        count = min(size, len(tasks)) if self._takes_cohorts else len(tasks)
-        groups = [order[start::count] for start in range(count)]
+        groups = self._groups(tasks, weights.nbytes)
         jobs = [Job("train", ([tasks[index] for index in group],)) for group in groups]
         rows = TrainedRows(tasks, len(weights))
         with self._opened.code:
             self.crew.run([weights], jobs, lambda job, part: rows.put(groups[job], part))
         return rows.trained
+
+    def _groups(self, tasks: Sequence[Task], row_bytes: int) -> list[list[int]]:
+        """The tasks of each job. The longest go first, so that workers finish together."""
+        order, size = sorted(range(len(tasks)), key=lambda i: -tasks[i].steps), self.crew.size
+        if self._takes_cohorts:
+            return [order[start::size] for start in range(min(size, len(tasks)))]
+        # A message between processes has a cost of its own, which a large cohort's tasks can share.
+        most = min(len(tasks) // (size * _JOBS_A_WORKER), _BYTES_A_JOB // row_bytes)
+        count = 1 if self.crew.is_in_process else max(most, 1)
+        return [order[start : start + count] for start in range(0, len(tasks), count)]
 
     def logits(self, weights: np.ndarray, requests: Sequence[Request]) -> list[np.ndarray]:
         side = self._opened.test

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Sequence
 
@@ -34,8 +35,10 @@ class LocalCrew(Crew):
         self._models = RecentModels(lambda weights: next(numbers))
         self._held: dict[Any, set[int]] = {}
         """The numbers of the models that each host has."""
+        self._starting: dict[Any, Future[Any]] = {}
 
     def open(self, workload: Workload) -> None:
+        self._workload = workload
         if not self._hosts:
             self._start(self.size)
             found = share_out(self._hosts, self._hosts, lambda _, host: host.call("start"))[0]
@@ -48,6 +51,20 @@ class LocalCrew(Crew):
         for _ in range(size):
             self._hosts.append(self._kind.host(factory, size == 1, bool(self.gpus)))
         self.size, self.is_in_process = size, isinstance(self._hosts[0], Local)
+
+    def grow(self, size: int) -> None:
+        """Start further workers on the CPU without waiting, and take on those that have started."""
+        for _ in range(size - len(self._hosts) - len(self._starting)):
+            host = self._kind.host(partial(Worker, self._kind), alone=False, on_gpu=False)
+            thread = ThreadPoolExecutor(1)
+            self._starting[host] = thread.submit(host.call, "start")
+            thread.shutdown(wait=False)
+        for host in [host for host, start in self._starting.items() if start.done()]:
+            self._hosts.append(host)
+            self._places.append(None)
+            self._starting.pop(host).result()
+            self._open(self._workload, host, None)
+            self.size, self.is_in_process = len(self._hosts), False
 
     def _place_workers(self, found: int) -> None:
         if self.gpus is None and self._kind.prefers_gpus:
@@ -63,7 +80,7 @@ class LocalCrew(Crew):
         self._places = [gpus[i % len(gpus)] if gpus else None for i in range(self.size)]
 
     def _open(self, workload: Workload, host: Any, gpu: int | None) -> None:
-        if not self.is_in_process:
+        if not isinstance(host, Local):
             host.call("use_code", workload.code)  # First, as the workload may hold its classes.
         sharers = self._sharers * self._places.count(gpu)
         host.call("open", workload, Place(gpu, sharers))
@@ -76,7 +93,7 @@ class LocalCrew(Crew):
             job = jobs[index]
             if loaded.get(host) != job.model:
                 loaded[host] = job.model
-                if self.is_in_process:
+                if isinstance(host, Local):
                     host.call("load", models[job.model])
                 else:
                     self._load(host, numbers[job.model], models[job.model])
@@ -96,6 +113,6 @@ class LocalCrew(Crew):
         return dict(self._hosts[0].call("versions"))
 
     def close(self) -> None:
-        for host in self._hosts:
+        for host in [*self._hosts, *self._starting]:
             host.close()
-        self._hosts = []
+        self._hosts, self._starting = [], {}

@@ -79,15 +79,12 @@ class Child:
     def call(self, method: str, *arguments: Any) -> Any:
         try:
             _send(self._requests, (method, arguments))
-            answer, failure = _received(self._answers)
+            reply = _received(self._answers)
         except (EOFError, OSError, pickle.UnpicklingError) as error:
             status = self._process.wait()
             cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
             raise RunError(f"a worker process died ({cause})") from error
-        if failure is None:
-            return answer
-        kind, message, original = failure
-        raise kind(message) from original
+        return answer_of(reply)
 
     def close(self) -> None:
         self._process.terminate()
@@ -118,7 +115,10 @@ def share_out(hosts: Sequence[Any], items: Iterable[T], work: Callable[[Any, T],
 
     threads = ThreadPoolExecutor(len(hosts))
     try:
-        done, _ = wait([threads.submit(drain, host) for host in hosts], return_when=FIRST_EXCEPTION)
+        others = [threads.submit(drain, host) for host in hosts if not isinstance(host, Local)]
+        for host in (host for host in hosts if isinstance(host, Local)):
+            drain(host)  # On this thread, as libraries keep their settings by thread.
+        done, _ = wait(others, return_when=FIRST_EXCEPTION)
         for future in done:
             future.result()
     finally:
@@ -154,6 +154,23 @@ def _widen(pipe: Any) -> None:
 
         with suppress(PermissionError):  # The user has too many wide pipes.
             fcntl.fcntl(pipe, _F_SETPIPE_SZ, _PIPE_BYTES)
+
+
+def attempted(work: Callable[[], Any]) -> tuple[Any, Any]:
+    """A reply for another process: the result, or the failure in a form that can be pickled."""
+    try:
+        return work(), None
+    except Exception as error:
+        return None, _portable(error)
+
+
+def answer_of(reply: tuple[Any, Any]) -> Any:
+    """The result in a reply. It raises the failure, if there was one."""
+    answer, failure = reply
+    if failure is None:
+        return answer
+    kind, message, original = failure
+    raise kind(message) from original
 
 
 def _portable(error: Exception) -> tuple[type, str, BaseException]:
@@ -195,17 +212,17 @@ def serve() -> None:
     threading.Thread(target=_end_with_driver, args=(int(sys.argv[2]),), daemon=True).start()
     requests: Any = sys.stdin.buffer
     target = None
-    reply: tuple[Any, Any]
+
+    def answer() -> Any:
+        nonlocal target
+        method, arguments = _received(requests)
+        target = target or factory()
+        return getattr(target, method)(*arguments)
+
     try:
         factory = _received(requests)
         while requests.peek(1):
-            try:
-                method, arguments = _received(requests)
-                target = target or factory()
-                reply = getattr(target, method)(*arguments), None
-            except Exception as error:
-                reply = None, _portable(error)
-            _send(answers, reply)
+            _send(answers, attempted(answer))
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if target is not None:

@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from threadpoolctl import threadpool_limits
 
@@ -19,6 +19,7 @@ from fedcaffe.config.recorded import recorded_in
 from fedcaffe.engines.engine import Engine, parse_gpus
 from fedcaffe.errors import RunError
 from fedcaffe.launch.callback import OnRound, ask
+from fedcaffe.launch.cluster.crew import RayCrew
 from fedcaffe.nets.spec import require
 from fedcaffe.runs import records
 from fedcaffe.runs.files import default_folder
@@ -67,6 +68,7 @@ def train(
     repair: Any = None,
     on_round: OnRound | None = None,
     trust_code: bool = False,
+    ray: str | None = None,
 ) -> Run:
     """Run `fedcaffe train`. The arguments are its flags; `settings` holds the `--set` keys.
 
@@ -79,10 +81,9 @@ def train(
     require(on_round is None or callable(on_round), "on_round must be a function of the round")
     if resume and out is not None and solver is None and params is None:
         solver = Run(out).path / SOLVER
-    settings = with_shortcuts(settings, weights=weights, rounds=rounds, seed=seed, model=model)
-    settings = with_shortcuts(
-        settings, defence=defence, attack=attack, client=client, repair=repair
-    )
+    methods = {"defence": defence, "attack": attack, "client": client, "repair": repair}
+    shortcuts = {"weights": weights, "rounds": rounds, "seed": seed, "model": model}
+    settings = with_shortcuts(settings, **shortcuts, **methods)
     folder = default_folder(run_name(solver, params), resume) if out is None else Path(out)
     recorded = recorded_in(folder) if resume else None
     files = solver, params, settings, data, train_warmup
@@ -93,13 +94,19 @@ def train(
         if resume:
             refuse_lost_protocol(project, folder)
         chosen = stack.enter_context(Engine(engine, parse_gpus(gpu), workers))
-        simulation = prepare(project, chosen)
+        simulation = prepare(project, chosen, fits_this_machine=ray is None)
         for notice in simulation.notices():
             log.info(notice)
         for warning in simulation.warnings():
             log.warning(warning)
-        chosen.open(simulation.workload)
+        # Whatever can refuse the run does so before it has a folder, which Ray's actors then need.
+        if ray is None:
+            chosen.open(simulation.workload)
+        else:
+            chosen.hire(RayCrew(ray, simulation, chosen, folder))
         with open_run(simulation, folder, resume) as writer:
+            if ray is not None:
+                chosen.open(simulation.workload)
             log.info("Writing %s, with %s", folder, chosen.description())
             finish(writer, chosen, advance([writer], chosen, on_round=on_round))
     return Run(folder)
@@ -124,6 +131,7 @@ def advance(
     until: int | None = None,
     seconds: float = math.inf,
     on_round: OnRound | None = None,
+    before_round: Callable[[ServerState], None] | None = None,
 ) -> ServerState:
     """Run rounds, and record each with every writer that lacks it.
 
@@ -143,6 +151,8 @@ def advance(
         oversight = Oversight(simulation, engine)
         while state.round < last and not out_of_time:
             with _naming_the_round(state.round + 1, leader.folder):
+                if before_round:
+                    before_round(state)
                 outcome = run_round(simulation, engine, state)
                 scores, is_stopped = _record(outcome, leader, writers, engine, on_round)
                 state = oversight.after(outcome)

@@ -73,6 +73,14 @@ class Reads:
             for name in names:
                 self.note(os.path.join(folder, os.path.expanduser(name)))
 
+    def outside(self, folder: Path) -> Reads:
+        """Without the files in a folder."""
+        kept = Reads()
+        kept._written = {path for path in self._written if folder not in Path(path).parents}
+        for path in (path for path in self._checksums if folder not in Path(path).parents):
+            kept._checksums[path] = self._checksums[path]
+        return kept
+
     def add(self, other: Reads) -> None:
         self._checksums = {**other._checksums, **self._checksums}
         self._written |= other._written

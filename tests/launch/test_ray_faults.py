@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from fedcaffe.launch.cluster import session
 from fedcaffe.launch.sweeps import cluster
 from tests.support import Case
 
@@ -27,7 +28,7 @@ class MockedRay(Case):
         self.ray.remote.return_value = lambda work: SimpleNamespace(remote=self.runner(work))
         self.ray.wait = lambda running, timeout: (running[:1], running[1:])
         self.ray.get = self.results.__getitem__
-        self.enter(mock.patch.object(cluster, "import_module", return_value=self.ray))
+        self.enter(mock.patch.object(session, "import_module", return_value=self.ray))
         # A real task has a process of its own, and this one would leave its handler here.
         self.enter(mock.patch("logging.Logger.addHandler"))
 
@@ -41,7 +42,7 @@ class MockedRay(Case):
     def test_another_version_or_a_missing_client_is_named(self):
         self.ray.init.side_effect = RuntimeError("Version mismatch: The cluster has Ray 2.9")
         self.assert_refused([*SWEEP, "head"], "install the cluster's versions", "Ray 2.9")
-        with mock.patch.object(cluster, "find_spec", return_value=None):
+        with mock.patch.object(session, "find_spec", return_value=None):
             self.assert_refused([*SWEEP, "ray://head"], "ray[client]")
 
     def test_a_run_that_fits_no_node_is_refused(self):
@@ -72,7 +73,7 @@ class MockedRay(Case):
 
     def test_it_stops_waiting_when_the_last_node_that_fits_has_left(self):
         self.ray.wait = lambda running, timeout: (self.node.update(Alive=False) or [], running)
-        with mock.patch.object(cluster, "PATIENCE_SECONDS", 0.01):
+        with mock.patch.object(session, "PATIENCE_SECONDS", 0.01):
             status, _, errors = self.command(*SWEEP, "head")
         self.assertEqual(status, 1)
         self.assertIn("no node has", errors)

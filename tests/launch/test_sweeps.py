@@ -1,11 +1,6 @@
 import json
 import os
 import re
-import shutil
-import subprocess
-import sys
-import unittest
-from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -16,17 +11,14 @@ import fedcaffe
 from fedcaffe import Run
 from fedcaffe.config import presets
 from fedcaffe.engines.engine import Engine
-from fedcaffe.engines.processes import Child
-from fedcaffe.launch.sweeps import progress
+from fedcaffe.launch.sweeps import jobs, progress
 from fedcaffe.launch.sweeps.grid import read_sweep
 from fedcaffe.launch.sweeps.jobs import Job
 from fedcaffe.launch.sweeps.sweep import applicable_cells
 from fedcaffe.runs.files import read_table
 from fedcaffe.simulation.prepared.setup import prepare
 from tests.runs.test_run_folder import contents
-from tests.simulation import seam_plugins
-from tests.simulation.test_plugins import SETTINGS, write_plugins
-from tests.support import ENGINE, ROOT, Case, tiny_arrays, write_project
+from tests.support import Case, tiny_arrays
 
 FRAGILE = """
 import os, numpy as np, fedcaffe
@@ -51,6 +43,28 @@ class Examiner(fedcaffe.Adversary):
 
     def test_set(self, state):
         return np.zeros((3, 1, 8, 8)), self.label
+"""
+
+PATIENT = """
+import gc, time
+from pathlib import Path
+import fedcaffe.defences
+from fedcaffe.engines.local_crew import LocalCrew
+
+def wait_for(is_so):
+    for _ in range(600):
+        if is_so():
+            return
+        time.sleep(0.1)
+
+class Patient(fedcaffe.defences.Mean):
+    def aggregate(self, updates, context, state):
+        (crew,) = (each for each in gc.get_objects() if type(each) is LocalCrew)
+        wait_for(lambda: list(Path().glob("out/runs/median/*/final.caffemodel")))
+        time.sleep(0.3)
+        wait_for(lambda: all(start.done() for start in crew._starting.values()))
+        Path("workers").write_text(str(crew.size))
+        return super().aggregate(updates, context, state)
 """
 
 
@@ -110,16 +124,24 @@ class Sweeps(Case):
         self.assertEqual(runs[0].metrics[:2], runs[1].metrics[:2])
 
     @pytest.mark.slow
-    def test_the_last_warmup_gets_the_idle_cores_and_gives_the_same_bits(self):
-        flags = {"solver": ".", "seeds": [1, 2, 3], "workers": 2, "gpu": "none"}
-        settings = {"warmup.rounds": 2}
-        grid = {"defence.name": ["mean", "median"]}
-        with mock.patch.object(Child, "call", autospec=True, side_effect=Child.call) as call:
-            runs = fedcaffe.sweep(grid=grid, settings=settings, **flags).runs
-        jobs = [each.args[2] for each in call.call_args_list if each.args[1] == "work"]
-        shares = [(job.until, job.workers) for job in jobs]
-        self.assertEqual(shares, [(2, 1), (2, 1), (2, 2)] + [(None, 1)] * 6)
-        self.assert_same_run(runs[-1], self.train({**settings, "defence": "median"}, seed=3))
+    def test_the_last_run_gets_the_idle_core_and_gives_the_same_bits(self):
+        self.write("patient.py", PATIENT)
+        grid = {"defence.name": ["patient:Patient", "median"]}
+        settings = {"warmup.rounds": 0, "rounds": 6}
+        fedcaffe.sweep(solver=".", grid=grid, settings=settings, workers=2, gpu="none", out="out")
+        self.assertEqual(Path("workers").read_text(), "2")
+        (run,) = Path("out/runs").glob("patient*/seed-1")
+        self.assert_same_run(run, self.train({**settings, "defence": "mean"}))
+
+    def test_cores_are_shared_out_only_when_no_job_waits(self):
+        cores = jobs._Cores(Path(), count=5, jobs=3)
+        with cores.share() as first:
+            with cores.share() as second:
+                self.assertEqual([first.stat().st_size, second.stat().st_size], [1, 1])
+                with cores.share() as third:
+                    self.assertEqual([f.stat().st_size for f in (first, second, third)], [2, 2, 1])
+                self.assertEqual([first.stat().st_size, second.stat().st_size], [3, 2])
+            self.assertEqual(first.stat().st_size, 5)
 
     @pytest.mark.once
     @pytest.mark.slow
@@ -148,15 +170,15 @@ class Sweeps(Case):
         self.assertEqual(out.count("failed as above"), 2)
 
     def test_the_estimate_counts_rounds_of_runs_under_way(self):
-        jobs = {Job((Path(name),)): range(101, 111) for name in "abcd"}
+        rounds = {Job((Path(name),), None): range(101, 111) for name in "abcd"}
         with mock.patch.object(progress, "time") as clock:
             clock.monotonic.return_value = 0
-            bar = progress.Bar(jobs)
+            bar = progress.Bar(rounds)
             self.write("a/metrics.csv", "round,accuracy\n99,0.5\n100,0.5\n")
             self.assertEqual(bar.line(), "[....................]  0/40 rounds")
 
             self.write("a/metrics.csv", "round,accuracy\n100,0.5\n101,\n102,\n10")
-            bar.end(Job((Path("b"),), workers=2))
+            bar.end(Job((Path("b"),), None))
             for seconds in (60, 90):  # Nothing new arrives in between.
                 clock.monotonic.return_value = seconds
                 self.assertEqual(bar.line(), "[######..............]  12/40 rounds  0:02:20 left")
@@ -208,70 +230,3 @@ class Sweeps(Case):
             grid = read_sweep(name, seeds=[1], settings={"layers.data.dataset": dataset})
             for cell in applicable_cells(grid, data):
                 self.assertTrue(prepare(grid.project(cell, data), Engine()).roster.sizes.any())
-
-
-# A network, process and mount namespace of the test's own. All in it ends with the script.
-ISOLATED = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-ISOLATED += [] if getattr(os, "geteuid", int)() == 0 else ["--map-root-user"]
-
-
-def can_isolate():
-    tools = shutil.which("unshare") and shutil.which("ip")
-    return tools and subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
-
-
-@unittest.skipUnless(find_spec("ray") and can_isolate(), "needs Ray, and namespaces to keep it in")
-class OnRay(Case):
-    @pytest.mark.slow
-    def test_two_nodes_without_a_shared_disk_lose_one_and_match_a_local_run(self):
-        write_project(Path("work"))
-        write_plugins("work")
-        slow = "\nclass Slow(Damped):\n    def aggregate(self, *given):\n"
-        slow += "        __import__('time').sleep(0.1)\n        return super().aggregate(*given)\n"
-        self.write("work/mine.py", Path("work/mine.py").read_text() + slow)
-        settings = {**SETTINGS, "attack": {}, "defence.name": "mine:Slow", "rounds": 14}
-        shutil.copy(seam_plugins.__file__, "work/seams.py")
-        seams = json.loads(
-            json.dumps(seam_plugins.SETTINGS).replace(seam_plugins.__name__, "seams")
-        )
-        cases = {"1": {"server_rate": 1}, "2": {"server_rate": 2}, "seams": seams}
-        cases["stages"] = {
-            "client": "scaffold",
-            "defence": ["foolsgold", "bucketing", "mine:Slow"],
-            "repair": {"name": "fine_tune", "steps": 4},
-            "layers.conv.param": [{"lr_mult": 0}, {"lr_mult": 1}],
-        }
-        cases["own"] = {"client": {"name": "fedrep", "head_epochs": 1}}
-        if ENGINE == "torch":
-            shutil.copy(ROOT / "tests/engines/pytorch/user_models.py", "work")
-            cases["2"].update(model="user_models:group_norm", normalize="auto", tensorboard=True)
-        self.write(
-            "work/s.yaml", json.dumps({"solver": ".", "set": settings, "grid": {"case": cases}})
-        )
-        environment = {
-            **os.environ,
-            "PYTHONPATH": str(ROOT),
-            "RAY_TMPDIR": str(self.folder),
-            # Notice a dead node in seconds, and not in the usual half minute.
-            "RAY_health_check_initial_delay_ms": "0",
-            "RAY_health_check_period_ms": "500",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        }
-        command = [*ISOLATED, sys.executable, "-m", "tests.launch.two_nodes"]
-        result = subprocess.run(
-            command, env=environment, capture_output=True, text=True, timeout=600
-        )
-        self.assertEqual(result.returncode, 0, result.stdout + result.stderr)
-        self.assertIn("killed a node in the middle of a run", result.stdout)
-        with mock.patch("time.sleep"):
-            for name, own in cases.items():
-                local = self.train({**settings, **own}, "work")
-                self.assert_same_run(f"work/out/runs/{name}/seed-1", local)
-                for pattern in ("state/*", "repair.csv"):
-                    folders = Path(f"work/out/runs/{name}/seed-1"), local.path
-                    files = [{p.name: p.read_bytes() for p in f.glob(pattern)} for f in folders]
-                    self.assertEqual(*files)
-        if ENGINE == "torch":
-            self.assertTrue(Path("work/out/runs/2/seed-1/final.pt").is_file())
-            self.assertEqual(len(os.listdir("work/out/runs/2/seed-1/tensorboard")), 1)

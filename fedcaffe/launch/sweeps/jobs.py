@@ -4,39 +4,39 @@ from __future__ import annotations
 
 import logging
 import math
-from contextlib import ExitStack
+import os
+import tempfile
+import threading
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Callable, Optional, Protocol, Sequence
+from typing import Callable, Iterator, Optional, Protocol, Sequence
 
 from fedcaffe.config.experiment import MAX_ROUNDS
 from fedcaffe.engines.engine import Engine
+from fedcaffe.engines.local_crew import LocalCrew
 from fedcaffe.engines.processes import Child, share_out
 from fedcaffe.errors import RunError
 from fedcaffe.launch.driver import advance, finish
-from fedcaffe.runs.resolved import stored_project
+from fedcaffe.launch.study import Study
 from fedcaffe.runs.writer import open_run
-from fedcaffe.simulation.prepared.setup import prepare
-from layers.loading import python_objects
+from fedcaffe.simulation.prepared.setup import Simulation, prepare
+from fedcaffe.simulation.rounds.oversight import hidden_state_of
+from fedcaffe.simulation.rounds.state import ServerState
 from layers.loading.settings import InputError
-from layers.user_code import trust
 
 
 @dataclass(frozen=True)
 class Job:
     folders: tuple[Path, ...]
+    study: Study
     until: int | None = None
     """The last of the rounds that several runs share. None finishes a single run."""
-    model: tuple[str, bytes] | None = None
-    """The name and the pickle of a model that only the sweep's own process has."""
     data: Path | None = None
     """What a user's function gave, so that it is not called again."""
-    workers: int = 1
-    vouchers: frozenset[str] = frozenset()
-    """The code that the sweep has let run. A node knows nothing of its user."""
-    code_folders: tuple[Path, ...] = ()
-    """The study's, for modules that its code imports by a computed name."""
+    cores: Path | None = None
+    """A file whose size is the number of cores that the job may use by now."""
 
 
 Ended = Callable[[Job, Optional[str]], None]
@@ -65,21 +65,20 @@ class Runner:
         most_rounds: int = MAX_ROUNDS,
     ) -> bool:
         """Advance the job for about that long, or that far, and say whether it is done."""
-        trust.accept(job.vouchers)
-        if job.model:
-            python_objects.unpack(*job.model)
         data = data or job.data
         engine = Engine(engine_name, gpus, workers=1, sharers=self._gpu_sharers)
         with engine, ExitStack() as stack:
-            projects = [stored_project(folder, data, job.code_folders) for folder in job.folders]
+            projects = [job.study.project(folder, data) for folder in job.folders]
             simulations = [prepare(project, engine) for project in projects]
             opened = [open_run(*pair, resume=True) for pair in zip(simulations, job.folders)]
             writers = [stack.enter_context(each) for each in opened]
             leader = min(writers, key=lambda writer: writer.round)
-            engine.worker_count = min(job.workers, leader.simulation.experiment.cohort_size)
+            engine.worker_count = 1
             engine.open(leader.simulation.workload)
             last = job.until or simulations[0].experiment.rounds
-            state = advance(writers, engine, min(last, leader.state().round + most_rounds), seconds)
+            until = min(last, leader.state().round + most_rounds)
+            widen = partial(_use_spare_cores, job, leader.simulation, engine)
+            state = advance(writers, engine, until, seconds, before_round=widen)
             done = state.round >= last
             if done and job.until is None:
                 finish(writers[0], engine, state)
@@ -87,6 +86,12 @@ class Runner:
 
     def close(self) -> None:
         """Each job closes its own engine."""
+
+
+def _use_spare_cores(job: Job, simulation: Simulation, engine: Engine, state: ServerState) -> None:
+    """Code that keeps values of its own needs the one worker that has them."""
+    if job.cores and isinstance(engine.crew, LocalCrew) and not hidden_state_of(state):
+        engine.crew.grow(min(job.cores.stat().st_size, simulation.experiment.cohort_size))
 
 
 class _Slot:
@@ -102,8 +107,45 @@ class _Slot:
             child.close()
 
 
+class _Cores:
+    """Shares all cores among the jobs under way, once no job waits for one."""
+
+    def __init__(self, folder: Path, count: int, jobs: int) -> None:
+        self._folder, self._count, self._waiting = folder, count, jobs
+        self._files: list[Path] = []
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def share(self) -> Iterator[Path]:
+        """A job's `cores`, while it runs."""
+        with self._lock:
+            self._waiting -= 1
+            file = self._folder / str(self._waiting)
+            file.write_bytes(b".")
+            self._files.append(file)
+            self._deal()
+        try:
+            yield file
+        finally:
+            with self._lock:
+                self._files.remove(file)
+                self._deal()
+
+    @property
+    def are_jobs_waiting(self) -> bool:
+        return self._waiting > 0
+
+    def _deal(self) -> None:
+        for number, file in enumerate([] if self._waiting else self._files):
+            share = len(range(number, self._count, len(self._files)))
+            os.truncate(file, max(share, file.stat().st_size))
+
+
 class LocalExecutor:
-    """Whole runs side by side, which wastes less than sharing each round among the cores."""
+    """Whole runs side by side, which wastes less than sharing each round among the cores.
+
+    The last ones take the cores of those that have ended.
+    """
 
     def __init__(self, engine: str, gpus: Sequence[int], count: int) -> None:
         self._engine, self._is_on_cpu = engine, not gpus
@@ -111,31 +153,32 @@ class LocalExecutor:
         self._slots = [_Slot([gpus[i % len(gpus)]] if gpus else gpus) for i in range(count)]
 
     def run(self, jobs: Sequence[Job], ended: Ended) -> None:
-        """Every run waits for the warm-ups, so the last of those share the cores left idle."""
-        count = len(self._slots)
-        last = len(jobs) % count
-        if not (self._is_on_cpu and all(job.until for job in jobs) and 0 < last <= count / 2):
-            self._run(self._slots, jobs, ended)
-            return
-        self._run(self._slots, jobs[:-last], ended)
-        for slot in self._slots[last:]:
-            slot.close()  # The workers need its memory.
-        widened = [replace(job, workers=count // last) for job in jobs[-last:]]
-        self._run(self._slots[:last], widened, ended)
-
-    def _run(self, slots: Sequence[_Slot], jobs: Sequence[Job], ended: Ended) -> None:
         def work(slot: _Slot, job: Job) -> None:
-            slot.child = slot.child or Child(self._new_runner)
-            try:
-                slot.child.call("work", job, self._engine, slot.gpus)
-            except (InputError, RunError, MemoryError) as error:
-                if slot.child:  # Otherwise the sweep itself was stopped.
-                    slot.close()
-                    ended(job, str(error))
-            else:
-                ended(job, None)
+            with cores.share() as file:
+                failure = self._failure_of(
+                    slot, replace(job, cores=file if self._is_on_cpu else None)
+                )
+                # Several workers refuse code that keeps values of its own, and need more memory.
+                if failure and file.stat().st_size > 1 and self._is_on_cpu:
+                    failure = self._failure_of(slot, job)
+            if not (cores.are_jobs_waiting or job.until):
+                slot.close()  # The others' workers need its memory.
+            ended(job, failure)
 
-        share_out(slots, jobs, work)
+        with tempfile.TemporaryDirectory(prefix="fedcaffe-") as scratch:
+            cores = _Cores(Path(scratch), len(self._slots), len(jobs))
+            share_out(self._slots, jobs, work)
+
+    def _failure_of(self, slot: _Slot, job: Job) -> str | None:
+        slot.child = slot.child or Child(self._new_runner)
+        try:
+            slot.child.call("work", job, self._engine, slot.gpus)
+        except (InputError, RunError, MemoryError) as error:
+            if slot.child is None:  # The sweep itself was stopped.
+                raise
+            slot.close()
+            return str(error)
+        return None
 
     def close(self) -> None:
         for slot in self._slots:

@@ -11,12 +11,13 @@ from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 from fedcaffe.config.formats import INFO
 from fedcaffe.config.from_python import plain
 from fedcaffe.config.overrides import as_flags
-from fedcaffe.config.project import Data, data_settings
+from fedcaffe.config.project import Data, data_name
 from fedcaffe.config.recorded import recorded_in
 from fedcaffe.config.roles import Role, only
 from fedcaffe.engines.engine import Engine, choose_kind, parse_gpus
 from fedcaffe.errors import RunError
 from fedcaffe.launch.driver import with_shortcuts
+from fedcaffe.launch.study import Study
 from fedcaffe.launch.sweeps.cluster import RayExecutor
 from fedcaffe.launch.sweeps.grid import Cell, Grid, read_sweep
 from fedcaffe.launch.sweeps.jobs import Executor, Job, LocalExecutor
@@ -33,9 +34,8 @@ from fedcaffe.simulation.prepared.fitting import NEEDS_FIXED_COHORT
 from fedcaffe.simulation.prepared.resources import needs, worker_count
 from fedcaffe.simulation.prepared.setup import Simulation, prepare
 from layers.data import datasets
-from layers.loading import python_objects
 from layers.loading.settings import InputError
-from layers.user_code.trust import trusting, vouchers
+from layers.user_code.trust import trusting
 
 log = logging.getLogger("fedcaffe")
 
@@ -125,6 +125,7 @@ def finished(
     resume: bool,
     means: Means,
     on_finished: OnFinished | None = None,
+    on_warmed_up: OnFinished | None = None,
 ) -> Iterator[dict[Path, str]]:
     """Runs the cells, and gives the failures while it still holds the folder."""
     engine, gpus, workers, ray = means
@@ -148,7 +149,7 @@ def finished(
     with closing(executor), locked(folder):
         _refuse_changed_runs(simulations)
         write_atomically(folder / MARK, json.dumps(grid.file.model_dump(), indent=1, default=str))
-        yield _run_all(simulations, executor, on_finished)
+        yield _run_all(simulations, executor, on_finished, on_warmed_up)
 
 
 def _refuse_changed_runs(simulations: dict[Path, Simulation]) -> None:
@@ -216,9 +217,7 @@ def _command(grid: Grid, data: Data, engine: str) -> list[str]:
     ]
     words += ["--seeds", *map(str, file.seeds)]
     words += ["--solver", file.solver] if file.solver else []
-    if data:
-        named = data_settings(data)
-        words += ["--data", named["root"] or named["dataset"]]
+    words += ["--data", data_name(data)] if data else []
     return words + as_flags(grid.overrides)
 
 
@@ -230,7 +229,10 @@ def _warmup_key(simulation: Simulation) -> str:
 
 
 def _run_all(
-    simulations: dict[Path, Simulation], executor: Executor, on_finished: OnFinished | None
+    simulations: dict[Path, Simulation],
+    executor: Executor,
+    on_finished: OnFinished | None,
+    on_warmed_up: OnFinished | None,
 ) -> dict[Path, str]:
     sharing: dict[tuple[str, int], list[Path]] = {}
     reached: dict[Path, int] = {}
@@ -258,16 +260,14 @@ def _run_all(
     bar = Bar({**warmups, **runs})
     with bar.shown():
         # A shared warm-up that fails is tried again by each run, so that only those at fault fail.
-        run_jobs(executor, list(warmups), "shared warm-up", bar)
+        run_jobs(executor, list(warmups), "shared warm-up", bar, on_warmed_up)
         return run_jobs(executor, list(runs), "run", bar, on_finished)
 
 
 def _job(simulations: dict[Path, Simulation], folders: list[Path], until: int | None = None) -> Job:
     simulation = simulations[folders[0]]
-    model, source = simulation.experiment.model, simulation.source
+    source = simulation.source
     is_shared = len(set(simulation.checksums().values())) == 1
     is_made = is_shared and datasets.is_function(source.settings.dataset)
     data = source.dataset.folder if is_made else None
-    packed = (model.name, python_objects.packed(model.name)) if model else None
-    code_folders = simulation.project.code.folders
-    return Job(tuple(folders), until, packed, data, vouchers=vouchers(), code_folders=code_folders)
+    return Job(tuple(folders), Study.of(simulation), until, data)

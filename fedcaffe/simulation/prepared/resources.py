@@ -81,10 +81,19 @@ def worker_count(
     most = experiment.cohort_size
     if whole_runs:
         driver, worker, most = _INTERPRETER_BYTES, driver + worker - _INTERPRETER_BYTES, cores()
-    available = available_bytes()
-    fitting = max((available - driver) // worker, 1)
+    fitting = max((available_bytes() - driver) // worker, 1)
     count = asked or len(gpus or ()) or min(cores(), most, fitting)
-    advice = USE_LESS
+    _require_memory(experiment, driver, worker, count)
+    return count
+
+
+def require_driver_fits(workload: Workload, experiment: ExperimentSettings) -> None:
+    """Refuse a run that is too large for this machine, even with its workers elsewhere."""
+    _require_memory(experiment, *needs(workload, experiment), count=0)
+
+
+def _require_memory(experiment: ExperimentSettings, driver: int, worker: int, count: int) -> None:
+    available, advice = available_bytes(), USE_LESS
     if any(isinstance(defence, DeepSight) for defence in experiment.defences.values()):
         advice += ", or defence.images"
     if driver - _INTERPRETER_BYTES > address_space_left():
@@ -98,4 +107,3 @@ def worker_count(
             f"({driver / 2**30:,.1f} for the driver, {worker / 2**30:,.1f} for each of "
             f"{count} workers), and {available / 2**30:.1f} GiB is free; {advice}"
         )
-    return count

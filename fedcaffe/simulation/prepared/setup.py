@@ -179,13 +179,16 @@ def _some(items: Sequence[object]) -> str:
     return ", ".join(map(str, items[:20])) + ", ..." * (len(items) > 20)
 
 
-def prepare(project: ProjectFiles, engine: Engine) -> Simulation:
-    """Make every check that can be made without training."""
+def prepare(project: ProjectFiles, engine: Engine, fits_this_machine: bool = True) -> Simulation:
+    """Make every check that can be made without training.
+
+    With `fits_this_machine`, the driver and all workers must fit here, and it sets their number.
+    """
     with project.code, following(keyed_seed(project.experiment.seed, "checks")):
-        return _prepared(project, engine)
+        return _prepared(project, engine, fits_this_machine)
 
 
-def _prepared(project: ProjectFiles, engine: Engine) -> Simulation:
+def _prepared(project: ProjectFiles, engine: Engine, fits_this_machine: bool) -> Simulation:
     can_log = not project.experiment.tensorboard or availability.has("tensorboard")
     require(can_log, "tensorboard: true needs TensorBoard (pip install tensorboard)")
     with datasets.remembering():
@@ -206,7 +209,9 @@ def _prepared(project: ProjectFiles, engine: Engine) -> Simulation:
     require(has_honest, "the scores are those of honest participants' own models, and all attack")
     check_servers_methods(project.experiment, workload, shared, source)
     engine.kind.check(workload)
-    engine.worker_count = worker_count(workload, project.experiment, engine.workers, engine.gpus)
+    if fits_this_machine:
+        asked = engine.workers, engine.gpus
+        engine.worker_count = worker_count(workload, project.experiment, *asked)
     test_source = Source(workload.test.data, training=False)
     test_source.dataset.arrays.names.require_like(source.dataset.arrays.names, "the test data")
     extra_train, extra_test = (own.train, own.test) if own else (None, None)
