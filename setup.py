@@ -19,7 +19,7 @@ setup(
         "fedcaffe": ["py.typed"],
         "fedcaffe.config": ["first_defaults.json"],
         "fedcaffe.nets": ["schema.txt"],
-        "fedcaffe.prototxt": ["*/*.prototxt", "*/*.yaml", "*/*.safetensors", "*/*.csv"],
+        "fedcaffe.prototxt": ["*/*.prototxt", "*/*.yaml", "*/*.safetensors", "*/*.csv", "*/*.npz"],
         "fedcaffe.runs.report": ["*.html"],
         "layers": ["py.typed"],
         "layers.data.datasets": ["mnist_sample.*"],

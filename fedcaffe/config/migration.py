@@ -218,8 +218,7 @@ def _lost_with_frozen(
     is_blind = all(settings[key] in names for key, names in _BLIND_TO_FROZEN.items())
     is_blind &= all(each.name in ("distance", "projection") for each in experiment.attack.training)
     reads_statistics = settings["defence.statistics"] or not experiment.attack.sending.poisons
-    has_parameters = frozen.layout.parameters < frozen.whole.parameters
-    if not is_blind and (has_parameters or (frozen.values and reads_statistics)):
+    if not is_blind and (frozen.has_parameters or (frozen.values and reads_statistics)):
         yield "frozen tensors have left the updates, which changes what its methods do"
 
 

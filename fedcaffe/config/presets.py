@@ -51,7 +51,7 @@ def copy_out(name: str, destination: Path) -> None:
     if name in preset_names():
         files = sorted(file for file in (FOLDER / name).iterdir() if file.is_file())
     elif name in sweep_names():
-        files = sorted(FOLDER.glob(f"sweeps/{name}.*"))  # With any stored results.
+        files = sorted(FOLDER.glob(f"sweeps/{name}.*"))  # With any stored results and warm-ups.
     else:
         raise InputError(f"no preset '{name}'{suggest(name, preset_names() + sweep_names())}")
     for file in files:

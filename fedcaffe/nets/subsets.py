@@ -67,6 +67,11 @@ class Frozen(Subset):
         found = {**self.layout.tensors(weights), **self.values}
         return {key: found[key] for key in self.whole.entries}
 
+    @property
+    def has_parameters(self) -> bool:
+        """Whether any parameter is frozen, and not only statistics."""
+        return self.layout.parameters < self.whole.parameters
+
     @cached_property
     def checksum(self) -> int:
         return checksum_of(self.values)

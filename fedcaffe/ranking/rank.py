@@ -15,15 +15,17 @@ from tabulate import tabulate
 from fedcaffe.config import presets
 from fedcaffe.config.from_python import plain
 from fedcaffe.config.overrides import as_flags, flattened, nested
-from fedcaffe.config.project import Data, data_settings
+from fedcaffe.config.project import Data, data_name
 from fedcaffe.engines.engine import choose_kind, parse_gpus
 from fedcaffe.launch.sweeps.grid import AXES, Cell, read_sweep
 from fedcaffe.launch.sweeps.stored import MARK, RANK_MARK
 from fedcaffe.launch.sweeps.sweep import Means, finished, require_no_failures
 from fedcaffe.nets.spec import require
-from fedcaffe.ranking.results import Result
+from fedcaffe.ranking.kept import KeptCells
+from fedcaffe.ranking.results import Result, add_result
 from fedcaffe.ranking.standings import Standings
 from fedcaffe.ranking.table import RankingTable
+from fedcaffe.ranking.warmups import Warmups
 from fedcaffe.runs.files import default_folder, is_vacant, locked, write_atomically
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.similar_messages import grouped
@@ -87,31 +89,43 @@ def rank(
     _require_usable(folder, resume)
     flags = [
         *((axis, each if isinstance(each, str) else json.dumps(each)) for each in methods.values()),
-        ("data", _named(data)),
+        ("data", data_name(data) if data else None),
         ("engine", choose_kind(engine).name),
     ]
     command = _command(table, flags, settings)
 
     with datasets.remembering(), trusting(trust_code):
-        results = table.stored()
+        kept = KeptCells(table, axis, folder.absolute())
+        results = [*table.stored(), *(kept.results() if own else ())]
         due = _due(table, results, axis, own)
+        warmups = Warmups(table.grid, data, table.checksum)
         cells = {runs / cell.folder: cell for cell in due}
+        due = [warmups.starting(cell, run) for run, cell in cells.items()]
 
         def keep(run: Path) -> None:
             result = table.result_of(cells[run], Run(run))
             results.append(result)
+            if own:
+                kept.keep(cells[run], result, settings)
+            else:
+                add_result(table.results_path, result)
+
+        def keep_warmup(run: Path) -> None:
             if not own:
-                table.store(result)
+                warmups.store(cells[run], run)
 
         if due and not own:
             table.require_writable()
         means = Means(engine, parse_gpus(gpu), workers, ray)
         running: ContextManager[dict[Path, str]] = nullcontext({})
         if due:
-            running = finished(table.grid, due, runs, data, resume, means, keep)
+            running = finished(table.grid, due, runs, data, resume, means, keep, keep_warmup)
         with locked(folder), running as failures:
             write_atomically(folder / RANK_MARK, json.dumps({"command": command}))
             standings = table.standings(results, own)
+            if own:
+                standings = kept.beside(standings)
+                log.info("Your methods' results are kept in %s", kept.path)
             if standings.cells:
                 _report(table.grid.name, standings, command, folder, _problems(cells, failures))
     require_no_failures(failures, len(due))
@@ -137,11 +151,6 @@ def label_of(method: Any) -> str:
     name = re.sub(r"^notebook_\w+:", "", str(options.pop("name", "")))
     listed = ", ".join(f"{key}={json.dumps(value)}" for key, value in options.items())
     return f"{name}({listed})" if listed else name
-
-
-def _named(data: Data) -> str | None:
-    named = data_settings(data) if data else {}
-    return named.get("root") or named.get("dataset")
 
 
 def _refuse_shared_settings(settings: Mapping[str, Any], axis: str | None) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path
-from typing import Any, Dict, Iterable, Literal, Optional
+from typing import Any, Dict, Iterable, Literal, Optional, TypeVar
 
+from filelock import FileLock
 from pydantic import ConfigDict, Field, field_serializer, field_validator
 from typing_extensions import Annotated
 
@@ -68,12 +69,31 @@ class Result(Settings):
         return " ".join(f"{round}={value:.4g}" for round, value in curve.items())
 
 
-def read_results(path: Path) -> list[Result]:
+R = TypeVar("R", bound=Result)
+
+
+def read_results(path: Path, kind: type[R]) -> list[R]:
     rows = read_table(path) if path.is_file() else []
-    return [validate(Result, row, f"{path}: row {number}") for number, row in enumerate(rows, 2)]
+    return [validate(kind, row, f"{path}: row {number}") for number, row in enumerate(rows, 2)]
 
 
-def write_results(path: Path, results: Iterable[Result]) -> None:
+def write_results(path: Path, results: Iterable[Result], kind: type[Result] = Result) -> None:
     ordered = sorted(results, key=lambda result: (result.defence, result.attack, result.seed))
     rows = [list(result.model_dump().values()) for result in ordered]
-    write_atomically(path, csv_bytes([list(Result.model_fields), *rows]))
+    write_atomically(path, csv_bytes([list(kind.model_fields), *rows]))
+
+
+def add_result(path: Path, result: Result) -> None:
+    """Add a row, in place of any of the same run. Those of earlier settings stay."""
+    kind = type(result)
+    with lock_of(path):
+        others = [each for each in read_results(path, kind) if _run(each) != _run(result)]
+        write_results(path, [*others, result], kind)
+
+
+def lock_of(path: Path) -> FileLock:
+    return FileLock(path.with_name(f".{path.name}.lock"))
+
+
+def _run(result: Result) -> tuple[Any, ...]:
+    return result.protocol, result.seed, result.data, result.reads

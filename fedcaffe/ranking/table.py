@@ -7,14 +7,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from filelock import FileLock
-
 from fedcaffe.config.overrides import merge, nested
 from fedcaffe.config.project import Data
 from fedcaffe.engines.engine import Engine
 from fedcaffe.launch.sweeps.grid import AXES, Cell, Grid
 from fedcaffe.nets.spec import require
-from fedcaffe.ranking.results import AttackKind, Result, read_results, write_results
+from fedcaffe.ranking.results import AttackKind, Result, lock_of, read_results
 from fedcaffe.ranking.standings import Standings
 from fedcaffe.runs.own_files import files_read
 from fedcaffe.runs.reader import Run
@@ -99,6 +97,11 @@ class RankingTable:
         reads = files_read(project, flat_settings(project)) if project.code.is_needed else {}
         return Definition(protocol, kind, not lacks_fixed_cohort(project), reads)
 
+    def entry_digest(self, axis: str, label: str) -> str:
+        """What tells a defence or an attack from others: its cell with the first that it meets."""
+        labels = tuple(label if each == axis else self.labels(each)[0] for each in AXES)
+        return self.definitions[labels].protocol
+
     def applicable_cells(self) -> list[Cell]:
         return [cell for cell in self.cells if self.definitions[cell.labels].is_applicable]
 
@@ -110,21 +113,20 @@ class RankingTable:
 
     @cached_property
     def has_frozen_parameters(self) -> bool:
-        frozen = self._first.workload.frozen
-        return frozen.layout.parameters < frozen.whole.parameters
+        return self._first.workload.frozen.has_parameters
 
     @cached_property
     def checksum(self) -> str:
         """Of the data, which all cells share."""
         return _checksum(self._first.checksums())
 
-    def _protocol(self, cell: Cell) -> str:
+    def protocol(self, cell: Cell) -> str:
         """A cell's digest. It also says if frozen parameters, which bear on results, are apart."""
         digest = self.definitions[cell.labels].protocol
         return f"{digest}/frozen" if self.has_frozen_parameters else digest
 
     def stored(self) -> list[Result]:
-        return read_results(self.results_path)
+        return read_results(self.results_path, Result)
 
     def matched(self, results: list[Result]) -> dict[tuple[tuple[str, ...], int], Result]:
         """By labels and seed, those that were run with the cells' present settings and data."""
@@ -135,7 +137,7 @@ class RankingTable:
         found = {}
         for cell in self.applicable_cells():
             definition = self.definitions[cell.labels]
-            for result in known.get((self._protocol(cell), cell.seed), ()):
+            for result in known.get((self.protocol(cell), cell.seed), ()):
                 if self._has_same_files(result, definition):
                     labelled = result.model_copy(update=dict(zip(AXES, cell.labels)))
                     found[cell.labels, cell.seed] = labelled
@@ -174,7 +176,7 @@ class RankingTable:
             defence=cell.labels[0],
             attack=cell.labels[1],
             seed=cell.seed,
-            protocol=self._protocol(cell),
+            protocol=self.protocol(cell),
             data=self.checksum,
             version=run.info["versions"]["fedcaffe"],
             engine=run.info["engine"],
@@ -185,27 +187,14 @@ class RankingTable:
             reads={os.path.relpath(path, folder): each for path, each in reads.items()},
         )
 
-    def store(self, result: Result) -> None:
-        """Results of earlier settings stay, and count again if those come back."""
-        with self._lock():
-            others = [each for each in self.stored() if _identity(each) != _identity(result)]
-            write_results(self.results_path, [*others, result])
-
     def require_writable(self) -> None:
         try:
-            with self._lock():
+            with lock_of(self.results_path):
                 pass
         except OSError as error:
             raise InputError(
                 f"{self.results_path}: cannot write there ({error.strerror}); copy the table out"
             ) from error
-
-    def _lock(self) -> FileLock:
-        return FileLock(self.results_path.with_name(f".{self.results_path.name}.lock"))
-
-
-def _identity(result: Result) -> tuple[Any, ...]:
-    return result.protocol, result.seed, result.data, result.reads
 
 
 def _checksum(by_split: Mapping[str, str]) -> str:

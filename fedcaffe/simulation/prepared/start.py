@@ -19,6 +19,7 @@ from fedcaffe.nets.subsets import Frozen, checksum_of, frozen_keys
 from fedcaffe.nets.workload import Workload
 from layers.loading.settings import InputError
 
+WARMUP_STEP = "warmup_step"
 _DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, OSError, ValueError)
 
 
@@ -28,6 +29,8 @@ class Start(NamedTuple):
     weights: np.ndarray | None = None
     unused: tuple[str, ...] = ()
     """The names in the file that have no place in the net."""
+    last_step: np.ndarray | None = None
+    """What that round added to the weight vector, if they are a table's stored warm-up."""
 
 
 def started(project: ProjectFiles, workload: Workload) -> tuple[Workload, Start]:
@@ -45,6 +48,8 @@ def started(project: ProjectFiles, workload: Workload) -> tuple[Workload, Start]
     require(frozen.layout.parameters, f"{project.net.path}: every parameter is frozen")
     if start.weights is not None:
         start = start._replace(weights=frozen.taken_from(start.weights))
+    if start.last_step is not None and len(start.last_step) != frozen.layout.size:
+        start = start._replace(last_step=None)  # This net freezes other tensors.
     return replace(workload, frozen=frozen), start
 
 
@@ -83,6 +88,7 @@ def _from_checkpoint(path: Path, workload: Workload) -> Start:
         with np.load(path) as stored:
             round, weights = int(stored["round"]), stored["weights"]
             keys, checksum = stored.get("frozen", np.zeros(0)), stored.get("frozen_checksum")
+            step = stored.get(WARMUP_STEP)
     except _DAMAGE as error:
         raise InputError(f"{path}: cut off, or no run's checkpoint ({error})") from error
     whole = workload.layout
@@ -91,7 +97,7 @@ def _from_checkpoint(path: Path, workload: Workload) -> Start:
     frozen = Frozen.of(whole, _frozen_beside(path, workload, keys.tolist(), checksum))
     weights, size = migration.with_integers(weights, workload), frozen.layout.size
     require(weights.shape == (size,), f"{path}: holds {weights.size:,} weights, the net {size:,}")
-    return Start(round, frozen.completed(weights.astype(np.float32)))
+    return Start(round, frozen.completed(weights.astype(np.float32)), last_step=step)
 
 
 def _frozen_beside(

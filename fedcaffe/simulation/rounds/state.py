@@ -41,8 +41,9 @@ class ServerState:
 
     @classmethod
     def first(cls, simulation: Simulation) -> ServerState:
-        weights = simulation.initial_weights()
-        return cls(simulation.start.round, weights, np.zeros_like(weights))
+        start, weights = simulation.start, simulation.initial_weights()
+        step = np.zeros_like(weights) if start.last_step is None else start.last_step
+        return cls(start.round, weights, step)
 
     def of(self, owner: str, ids: Iterable[int] = ()) -> MethodState:
         """An owner's state, with what it keeps for each of these participants as `<key>@<id>`."""

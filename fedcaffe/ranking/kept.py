@@ -1,0 +1,99 @@
+"""A user's own finished cells, kept so that none runs twice and variants rank side by side."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Mapping, Optional, Sequence
+
+from fedcaffe.config.overrides import as_flags
+from fedcaffe.launch.sweeps.grid import AXES, Cell
+from fedcaffe.ranking.results import AttackKind, Result, add_result, read_results
+from fedcaffe.ranking.standings import Standings
+from fedcaffe.ranking.table import RankingTable
+
+
+class KeptResult(Result):
+    axis: str
+    """Whether the user's method is the defence or the attack."""
+    options: Optional[str] = None
+    """What `--set` gave it."""
+    variant: str
+    """The `entry_digest` of that method, which covers its settings and its code."""
+    opponent: str
+    """The same for the table's entry that it met."""
+    kind: AttackKind
+
+
+class KeptCells:
+    """The file of a table's rankings, which lies beside their folders, such as `out`."""
+
+    def __init__(self, table: RankingTable, axis: str, out: Path) -> None:
+        self._table, self._axis = table, axis
+        self._other = AXES[1 - AXES.index(axis)]
+        is_shut = out.parent.is_dir() and not os.access(out.parent, os.W_OK)
+        self.path = (out if is_shut else out.parent) / f"{table.grid.name}-kept.csv"
+
+    def results(self) -> list[Result]:
+        return [_plain(each) for each in read_results(self.path, KeptResult)]
+
+    def keep(self, cell: Cell, result: Result, settings: Mapping[str, Any]) -> None:
+        table, labels = self._table, dict(zip(AXES, cell.labels))
+        kept = KeptResult(
+            **dict(result),
+            axis=self._axis,
+            options=" ".join(as_flags(settings)[1::2]) or None,
+            variant=table.entry_digest(self._axis, labels[self._axis]),
+            opponent=table.entry_digest(self._other, labels[self._other]),
+            kind=table.definitions[cell.labels].kind,
+        )
+        add_result(self.path, kept)
+
+    def beside(self, standings: Standings) -> Standings:
+        """With the earlier variants whose opponents, data and seeds are still the table's."""
+        table, axis = self._table, self._axis
+        present = set(map(table.protocol, table.cells))
+        variants: dict[str, list[KeptResult]] = {}
+        for each in read_results(self.path, KeptResult):
+            is_comparable = each.axis == axis and each.data == table.checksum
+            if is_comparable and each.protocol not in present:
+                variants.setdefault(each.variant, []).append(each)
+        for results in variants.values():
+            standings = self._with_variant(standings, results)
+        return standings
+
+    def _with_variant(self, standings: Standings, results: Sequence[KeptResult]) -> Standings:
+        table, first = self._table, results[0]
+        taken = standings.defences if self._axis == "defence" else list(standings.attacks)
+        label = _free_label(f"{getattr(first, self._axis)} {first.options or ''}".strip(), taken)
+        by_run = {(each.opponent, each.seed): each for each in results}
+        cells = {}
+        for other in table.labels(self._other):
+            keys = [
+                (table.entry_digest(self._other, other), seed) for seed in table.grid.file.seeds
+            ]
+            names = {self._axis: label, self._other: other}
+            if all(key in by_run for key in keys):
+                found = [_plain(by_run[key]).model_copy(update=names) for key in keys]
+                cells[names["defence"], names["attack"]] = found
+        if not cells:
+            return standings
+        standings = replace(
+            standings, cells={**standings.cells, **cells}, own=[*standings.own, label]
+        )
+        if self._axis == "defence":
+            return replace(standings, defences=[*standings.defences, label])
+        return replace(standings, attacks={**standings.attacks, label: first.kind})
+
+
+def _plain(kept: KeptResult) -> Result:
+    return Result(**{name: getattr(kept, name) for name in Result.model_fields})
+
+
+def _free_label(label: str, taken: Sequence[str]) -> str:
+    free, number = label, 0
+    while free in taken:
+        number += 1
+        free = f"{label}, earlier {number}"
+    return free
