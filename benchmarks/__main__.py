@@ -26,6 +26,7 @@ from fedcaffe.engines.machine import cores
 CAFFE_PYTHON = shutil.which(os.environ.get("CAFFE_PYTHON") or ".caffe/bin/python")
 ROUNDS = ("standard", "mnist", "loan", "cifar10")
 PARTS = (*ROUNDS, "a3fl", "ray", "overhead", "population", "frozen", "aggregation")
+CLOSE = 1.25
 STAGES = ("Training, s", "Evaluation, s", "Round, s")
 
 
@@ -93,9 +94,9 @@ def compare(
     )
     rate = multiply_rate(device)
     measured: dict[str, list[Measured]] = {name: [] for name in contenders}
-    for _ in range(passes):
-        for name, arguments in contenders.items():
-            measured[name].append(measure(**arguments, workload=workload, data=data))
+    for number in range(passes):
+        for name in _close(contenders, measured) if number and device == "cpu" else contenders:
+            measured[name].append(measure(**contenders[name], workload=workload, data=data))
             print(f"{workload}, {name}: {_seconds(measured[name])[-1].round(2)} s", file=sys.stderr)
     seconds = {name: _seconds(results) for name, results in measured.items()}
     rows = []
@@ -107,12 +108,20 @@ def compare(
     title = f"{workload}: {trained:,.0f} images trained on, {evaluated:,} evaluated"
     show(f"{title}; {device} multiplies at {rate / 1e9:,.0f} GFLOP/s", header, rows)
     if device == "cpu":
-        peers = [seconds[name] for name in seconds if "peers" in contenders[name]["function"]]
+        peers = [seconds[name] for name in _close(contenders, measured) if name != "torch engine"]
         ratios = np.min(peers, axis=0) / seconds["torch engine"]
         overall = np.median(peers, axis=1).min(axis=0) / np.median(seconds["torch engine"], axis=0)
         rows = [[f"pass {number}", *row] for number, row in enumerate(ratios, 1)]
         header = ["", "Training", "Evaluation", "Round"]
         show("Times as fast as the fastest peer", header, [*rows, ["of the medians", *overall]])
+
+
+def _close(contenders: dict[str, Any], measured: dict[str, list[Measured]]) -> list[str]:
+    """Ours, and the peers whose first pass came near the best in some stage. These go on."""
+    peers = [name for name in contenders if "peers" in contenders[name]["function"]]
+    firsts = np.array([_seconds(measured[name])[0] for name in peers])
+    is_close = (firsts <= CLOSE * firsts.min(axis=0)).any(axis=1)
+    return ["torch engine", *itertools.compress(peers, is_close)]
 
 
 def _seconds(results: list[Measured]) -> np.ndarray:

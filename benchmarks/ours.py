@@ -34,7 +34,7 @@ def rounds(
         simulation = work.simulation_of(workload, data, chosen, **settings)
         chosen.open(simulation.workload)
         state, times = ServerState.first(simulation), []
-        for round in work.rounds(workload):
+        for round in work.rounds(gpu):
             outcome = run_round(simulation, chosen, replace(state, round=round - 1))
             state, started = outcome.state, time.perf_counter()
             evaluate(simulation, chosen, state.weights)

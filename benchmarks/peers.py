@@ -81,7 +81,7 @@ def plain_loop(
     setting = _Setting(workload, data, "cuda" if gpu else "cpu", channels_last)
     simulation, net, times = setting.simulation, setting.net, []
     forward = torch.compile(net) if compiled else net
-    for round in work.rounds(workload):
+    for round in work.rounds(gpu or (compiled and workload != "cifar10-slice")):
         started, ids = setting.now(), work.cohort(simulation, round)
         start = {key: value.clone() for key, value in net.state_dict().items()}
         mean = {key: torch.zeros_like(value, dtype=torch.float32) for key, value in start.items()}
@@ -170,7 +170,7 @@ def pfl(workload: str, data: str | None, channels_last: bool = False) -> list[tu
         lambda id: Dataset(setting.shares[id], user_id=id), lambda: next(order)
     )
     FederatedAveraging().run(
-        NNAlgorithmParams(len(work.rounds(workload)), 10**6, simulation.experiment.cohort, None),
+        NNAlgorithmParams(len(work.ROUNDS), 10**6, simulation.experiment.cohort, None),
         SimulatedBackend(users, None),
         model,
         NNTrainHyperParams(

@@ -47,12 +47,9 @@ def loans(split: str) -> tuple[np.ndarray, np.ndarray]:
     return rows, rows[:, :9].argmax(axis=1)
 
 
-def rounds(workload: str) -> list[int]:
-    """They run twice, so that each size of batch is compiled before the timing.
-
-    The slice's batches have one size.
-    """
-    return [*ROUNDS] * (1 if workload == "cifar10-slice" else 2)
+def rounds(twice: bool) -> list[int]:
+    """A GPU or a compiler runs them twice, so that each size of batch is ready for the timing."""
+    return [*ROUNDS] * (1 + twice)
 
 
 def timed(times: list[tuple[float, float]]) -> list[tuple[float, float]]:

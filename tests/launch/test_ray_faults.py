@@ -1,12 +1,17 @@
-"""Clusters that cannot run a sweep, and results too large to send at once, on a mock of Ray."""
+"""Clusters that cannot do the work, and results too large to send at once, on a mock of Ray."""
 
+import pickle
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 
+from fedcaffe.engines.tasks import Trained
 from fedcaffe.launch.cluster import session
+from fedcaffe.launch.cluster.actor import Equipment
 from fedcaffe.launch.sweeps import cluster
 from tests.support import Case
 
@@ -86,3 +91,91 @@ class MockedRay(Case):
         saved = [[name for name in files if "updates/" in name] for (files,), _ in self.results]
         self.assertEqual(saved, [[], *([f"updates/round_{round}.npz"] for round in (2, 3, 4))])
         self.assert_same_run("out/runs/seed-1", self.train())
+
+
+class Lost(Exception):
+    pass
+
+
+@pytest.mark.once
+class MockedActors(Case):
+    """Each call gives a reference, which is a function that does the work."""
+
+    def setUp(self):
+        super().setUp()
+        self.project()
+        self.node = {"Alive": True, "Resources": {"CPU": 2, "memory": 2**33}}
+        self.ray, self.actors, self.dies_in = mock.Mock(), 0, lambda method: False
+        self.ray.nodes.return_value = [self.node]
+        self.ray.is_initialized.return_value = False
+        self.ray.exceptions.RayError = Lost
+        self.ray.put.side_effect = lambda value: value
+        self.ray.get = lambda call: call()
+        self.ray.wait = lambda calls, timeout, num_returns=1: (calls[:1], calls[1:])
+        self.ray.remote.return_value = lambda kind: SimpleNamespace(remote=self.actor)
+        self.enter(mock.patch.object(session, "import_module", return_value=self.ray))
+        self.command_line = ["train", "--solver", ".", "--out", "out", "--ray", "head"]
+
+    def actor(self):
+        """It answers as a worker does whose participants learn nothing."""
+        self.actors += 1
+        equipment = Equipment({"engine": "1"}, f"processor {self.actors}")
+
+        def work(weights, job):
+            method, (given, *_), _ = pickle.loads(job)
+            if method == "logits":
+                return np.zeros((len(given.parts), len(given.images), 4), np.float32)
+            traces = [np.ones((task.steps, 3)) for task in given]
+            return Trained(np.zeros((len(given), len(weights)), np.float32), None, traces)
+
+        def method(name, answer):
+            def call(*given):
+                if self.dies_in(name):
+                    raise Lost("the actor died")
+                return pickle.dumps((answer(*given), None))
+
+            return SimpleNamespace(remote=lambda *given: partial(call, *given))
+
+        answers = {"open": lambda *_: equipment, "work": work, "close": lambda: None}
+        return mock.Mock(**{name: method(name, answer) for name, answer in answers.items()})
+
+    def test_a_model_is_stored_once_and_nodes_that_differ_are_named(self):
+        status, out, errors = self.command(*self.command_line)
+        self.assertEqual((status, self.actors), (0, 2), errors)
+        self.assertIn("2 workers on Ray", out)
+        self.assertEqual(errors.count("Nodes differ"), 1)
+        stored = [call.args[0] for call in self.ray.put.call_args_list]
+        self.assertEqual(sum(isinstance(each, np.ndarray) for each in stored), 1)
+        self.ray.shutdown.assert_called_once()
+
+    def test_each_gpu_gets_a_worker_and_more_can_be_asked_for(self):
+        self.node["Resources"]["GPU"] = 1
+        _, _, errors = self.command(*self.command_line, "--gpu", 0, "--workers", 3)
+        self.assertEqual((self.ray.remote.call_args.kwargs["num_gpus"], self.actors), (1, 3))
+        self.assertIn("room for 1 of the 3 workers", errors)
+
+    def test_work_that_ends_every_worker_ends_the_run(self):
+        for method, cause in (("work", "has died"), ("open", "keep failing to start")):
+            self.dies_in = method.__eq__
+            status, _, errors = self.command(*self.command_line, "--resume")
+            self.assertEqual(status, 1)
+            self.assertIn(cause, errors)
+
+    def test_it_stops_waiting_when_the_last_node_has_left(self):
+        wait = self.ray.wait
+
+        def until_it_leaves(calls, timeout, num_returns=1):
+            self.node["Alive"] = not Path("out/checkpoint.npz").exists()
+            return wait(calls, timeout) if self.node["Alive"] else ([], calls)
+
+        self.ray.wait = until_it_leaves
+        with mock.patch.object(session, "PATIENCE_SECONDS", 0.01):
+            status, _, errors = self.command(*self.command_line)
+        self.assertEqual(status, 1)
+        self.assertIn("round 2: no node has a CPU", errors)
+        self.assertIn("--resume continues", errors)
+
+    def test_a_cluster_that_cannot_be_joined_leaves_no_folder(self):
+        self.ray.init.side_effect = ConnectionError("nobody there")
+        self.assert_refused(self.command_line, "cannot join a cluster")
+        self.assertFalse(Path("out").exists())

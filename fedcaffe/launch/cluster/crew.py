@@ -53,7 +53,7 @@ class RayCrew(Crew):
         room = max(session.room(), 1)
         self.size = engine.workers or min(room, experiment.cohort_size)
         if self.size > room:
-            log.warning("The cluster has room for %d workers so far. The others join later", room)
+            log.warning("So far the cluster has room for %d of the %d workers", room, self.size)
         self._models = RecentModels(self._ray.put)
         self._opening: dict[Any, Any] = {}
         """By the call that opens it, each actor that is not ready yet."""

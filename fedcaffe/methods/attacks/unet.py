@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Dict, Mapping
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 Parameters = Dict[str, np.ndarray]
 
@@ -74,10 +75,10 @@ class Pass:
 
 
 def _windows(values: np.ndarray) -> np.ndarray:
-    height, width = values.shape[1:3]
+    """For each pixel, the channels of its 3x3 neighbours, row by row."""
     padded = np.pad(values, [(0, 0), (1, 1), (1, 1), (0, 0)])
-    shifted = [padded[:, top : top + height, left : left + width] for top, left in np.ndindex(3, 3)]
-    return np.concatenate(shifted, axis=3)
+    windows = sliding_window_view(np.ascontiguousarray(padded), (3, 3), axis=(1, 2))
+    return windows.transpose(0, 1, 2, 4, 5, 3).reshape(*values.shape[:3], -1)
 
 
 def _centred(values: np.ndarray) -> np.ndarray:
