@@ -59,11 +59,11 @@ def repair(
     given = nested(plain(with_shortcuts(settings, repair=method)))
     for key in without(flattened(given), Role.REPAIR):
         raise InputError(f"--set {key}: only the settings of repair can change")
-    if "repair.name" not in run.settings:
-        given = merge({"repair": "fine_tune"}, given)
     model = final_model(run)
     if "repair.name" in run.settings:
         model = run.path / UNREPAIRED
+    else:
+        given = merge({"repair": "fine_tune"}, given)
     folder = default_folder(f"{run.info['name']}-repaired", False) if out is None else Path(out)
     require(is_vacant(folder), f"{folder}: is not empty; give another --out")
     with trusting(trust_code):

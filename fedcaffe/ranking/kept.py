@@ -35,8 +35,10 @@ class KeptCells:
         is_shut = out.parent.is_dir() and not os.access(out.parent, os.W_OK)
         self.path = (out if is_shut else out.parent) / f"{table.grid.name}-kept.csv"
 
-    def results(self) -> list[Result]:
-        return [_plain(each) for each in read_results(self.path, KeptResult)]
+    def results(self, engine: str) -> list[Result]:
+        """Those that this engine gave, so that asking for the other one runs them there."""
+        kept = read_results(self.path, KeptResult)
+        return [_plain(each) for each in kept if each.engine.startswith(f"{engine} ")]
 
     def keep(self, cell: Cell, result: Result, settings: Mapping[str, Any]) -> None:
         table, labels = self._table, dict(zip(AXES, cell.labels))

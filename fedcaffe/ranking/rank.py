@@ -96,7 +96,7 @@ def rank(
 
     with datasets.remembering(), trusting(trust_code):
         kept = KeptCells(table, axis, folder.absolute())
-        results = [*table.stored(), *(kept.results() if own else ())]
+        results = [*table.stored(), *(kept.results(choose_kind(engine).name) if own else ())]
         due = _due(table, results, axis, own)
         warmups = Warmups(table.grid, data, table.checksum)
         cells = {runs / cell.folder: cell for cell in due}

@@ -14,7 +14,7 @@ from fedcaffe.ranking.standings import Standings
 from fedcaffe.ranking.table import RankingTable
 from fedcaffe.ranking.warmups import Warmups
 from fedcaffe.runs.resolved import digest
-from tests.support import Case, final_weights, tiny_arrays
+from tests.support import ENGINE, Case, final_weights, tiny_arrays
 
 TABLE = """\
 solver: solver.prototxt
@@ -202,6 +202,9 @@ class Commands(Case):
         half = {"defence": "mine:Mine", "settings": {"defence.share": 0.5}}
         self.assertEqual(ranked("half", **half), ({"mine:Mine"}, 2))
         self.assertEqual(ranked("again", **half), ({"mine:Mine"}, 0))
+        kept = Path("runs/table-kept.csv")
+        kept.write_text(kept.read_text().replace(f"{ENGINE} on", "another on", 1))
+        self.assertEqual(ranked("engine", **half), ({"mine:Mine"}, 1))
         earlier = {"mine:Mine", "mine:Mine defence.share=0.5"}
         self.assertEqual(ranked("whole", defence="mine:Mine"), (earlier, 2))
         self.edit("mine.py", "weights @ updates", "2 * weights @ updates")

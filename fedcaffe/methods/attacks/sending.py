@@ -74,7 +74,7 @@ class Bounded(Scaling):
     """By default the server's on updates (`clip`, `defence.bound`), else the median honest norm."""
 
     def factors(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
-        compared = np.s_[:, : None if context.defence.statistics else context.layout.parameters]
+        compared = np.s_[:, context.defence.compared_columns(context.layout)]
         # CRFL's bound is on the model.
         defences = [d for d in (*context.stages, context.defence) if not isinstance(d, CRFL)]
         bounds = [getattr(defence, "bound", 0) for defence in defences]

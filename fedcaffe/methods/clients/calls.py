@@ -28,9 +28,8 @@ def private_keys(client: Client, layout: Layout) -> list[str]:
     with calling(client, "private") as call:
         names = client.private(layout)
     call.require(isinstance(names, (list, tuple, set)), "must return a list of tensors' names")
-    for name in names:
-        hint = suggest(name, layout.by_name)
-        call.require(name in layout.by_name, f"names '{name}', which is not trained{hint}")
+    for name in (name for name in names if name not in layout.by_name):
+        call.require(False, f"names '{name}', which is not trained{suggest(name, layout.by_name)}")
     return [key for key, entry in layout.entries.items() if (entry.name or key) in names]
 
 

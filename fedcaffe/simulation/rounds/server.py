@@ -22,7 +22,6 @@ from fedcaffe.simulation.rounds.aggregation import Decision, decide
 from fedcaffe.simulation.rounds.cohort import Hooks, honest_updates
 from fedcaffe.simulation.rounds.network import EngineNetwork, SharedNetwork
 from fedcaffe.simulation.rounds.state import OPTIMIZER, ServerState, Submissions, owner_of
-from layers.data.batches import Examples
 from layers.draws import keyed_random
 from layers.loading.plugins import overrides
 
@@ -162,7 +161,7 @@ class Server:
         seen = shared.taken_from(weights)
 
         def train_on_root() -> np.ndarray:
-            update = network.train(seen, *self._root_set())
+            update = network.train(seen, *simulation.root_set())
             return update if np.isfinite(update).all() else np.zeros_like(update)
 
         return Context(
@@ -177,15 +176,12 @@ class Server:
             base_lr=rule.base_lr * roster.rate_factor(self._round),
             weight_decay=rule.weight_decay,
             network=network,
-            root_set=self._root_set,
+            root_set=simulation.root_set,
             train_on_root=train_on_root,
             server_optimizer=self._settings.server_optimizer.name or "sgd",
             epoch_steps=roster.epoch_steps,
             most_strikers=roster.most_strikers,
         )
-
-    def _root_set(self) -> Examples:
-        return self._simulation.root_set()
 
 
 def settle(weights: np.ndarray, noise: float, context: Context) -> list[str]:

@@ -28,7 +28,7 @@ from fedcaffe.nets.workload import Workload
 _FED_FLOATS = 2**18
 """So many values are prepared at a time, if that is more than a batch."""
 
-Batch = tuple[int, list[np.ndarray]]
+_Fed = tuple[int, list[np.ndarray]]
 """A number of images, and each value that is fed."""
 
 
@@ -77,7 +77,7 @@ class CompiledTrainer:
         gradients = None if gradient is None else gradient[None]
         return Finished(update[None], gradients, torch.from_numpy(trace)[None])
 
-    def _gather(self, batches: Iterator[tuple[Batch, np.ndarray]], passes: int) -> None:
+    def _gather(self, batches: Iterator[tuple[_Fed, np.ndarray]], passes: int) -> None:
         """Leave the sum of these passes' gradients with the learner."""
         gradient = self._learner.gradient
         self._pass(*next(batches), descends=False)
@@ -86,7 +86,7 @@ class CompiledTrainer:
             self._pass(*next(batches), descends=False)
             gradient += earlier
 
-    def _pass(self, batch: Batch, seeds: np.ndarray, descends: bool) -> None:
+    def _pass(self, batch: _Fed, seeds: np.ndarray, descends: bool) -> None:
         count, fed = batch
         for place, values in zip(self._fed_arrays, fed):
             place[:count] = values
@@ -124,7 +124,7 @@ class CompiledTrainer:
         random = np.random.RandomState(task.seed(self._workload.seed))
         return iter(random.randint(2**63, size=(passes, *self._seeds.shape), dtype=np.int64))
 
-    def _batches(self, task: Task, plan: BatchPlan) -> Iterator[Batch]:
+    def _batches(self, task: Task, plan: BatchPlan) -> Iterator[_Fed]:
         """Each pass's batch, prepared many at a time."""
         size = plan.indices.shape[1]
         together = max(_FED_FLOATS // (size * int(np.prod(self._objective.data.source.shape))), 1)
@@ -143,7 +143,7 @@ class CompiledTrainer:
             values = self._objective.fed(self._plan.feed, batch, counts, stamp, task)
             yield from self._split(values, counts)
 
-    def _split(self, values: Mapping[str, Tensor], counts: list[int]) -> Iterator[Batch]:
+    def _split(self, values: Mapping[str, Tensor], counts: list[int]) -> Iterator[_Fed]:
         arrays, start = [values[value].numpy() for value in self._plan.fed_values], 0
         for count in counts:
             yield count, [array[start : start + count] for array in arrays]
