@@ -7,8 +7,10 @@ from typing import Any, Callable, Generic, NamedTuple, Sequence, TypeVar
 
 import numpy as np
 
+from fedcaffe.engines.tasks import Inspection, Request
 from fedcaffe.engines.worker import Habits
 from fedcaffe.nets.workload import Workload
+from layers.loading.plugins import is_built_in
 
 T = TypeVar("T")
 
@@ -23,6 +25,16 @@ class Job(NamedTuple):
     method: str
     arguments: tuple[Any, ...]
     model: int = 0
+
+    @property
+    def has_users_code(self) -> bool:
+        """Whether it brings a training or a trigger of the user's."""
+        given = self.arguments[0]
+        if isinstance(given, (Request, Inspection)):
+            plugins = [getattr(given, "trigger", None), given.poison and given.poison.trigger]
+        else:
+            plugins = [plugin for task in given for plugin in task.plugins()]
+        return not all(is_built_in(plugin) for plugin in plugins if plugin is not None)
 
 
 Keep = Callable[[int, Any], None]

@@ -50,10 +50,17 @@ class LocalCrew(Crew):
         factory = partial(Worker, self._kind)
         for _ in range(size):
             self._hosts.append(self._kind.host(factory, size == 1, bool(self.gpus)))
-        self.size, self.is_in_process = size, isinstance(self._hosts[0], Local)
+        self.size = self._first_size = size
+        self.is_in_process = isinstance(self._hosts[0], Local)
 
     def grow(self, size: int) -> None:
-        """Start further workers on the CPU without waiting, and take on those that have started."""
+        """Start further workers on the CPU without waiting, and take on those that have started.
+
+        When they join is a matter of timing, so they get none of the user's code, which may keep
+        values of its own.
+        """
+        if size <= len(self._hosts) or self._hosts[0].call("has_users_code"):
+            return
         for _ in range(size - len(self._hosts) - len(self._starting)):
             host = self._kind.host(partial(Worker, self._kind), alone=False, on_gpu=False)
             thread = ThreadPoolExecutor(1)
@@ -99,7 +106,11 @@ class LocalCrew(Crew):
                     self._load(host, numbers[job.model], models[job.model])
             keep(index, host.call(job.method, *job.arguments))
 
-        share_out(self._hosts, range(len(jobs)), work)
+        has_grown = self.size > self._first_size
+        is_users = has_grown and any(job.has_users_code for job in jobs)
+        share_out(
+            self._hosts[: self._first_size] if is_users else self._hosts, range(len(jobs)), work
+        )
 
     def _load(self, host: Any, number: int, weights: np.ndarray) -> None:
         held = self._held.get(host, set()).intersection(self._models.kept)
@@ -107,7 +118,7 @@ class LocalCrew(Crew):
         self._held[host] = held | {number}
 
     def habits(self) -> list[Habits]:
-        return [host.call("habits") for host in self._hosts]
+        return [host.call("habits") for host in self._hosts[: self._first_size]]
 
     def versions(self) -> dict[str, str]:
         return dict(self._hosts[0].call("versions"))

@@ -80,6 +80,11 @@ class Worker:
         for kind in self._backend.users_classes():
             self._watch.add(kind.__qualname__, kind)
 
+    def has_users_code(self) -> bool:
+        """Whether the net itself has any: a layer, an untraced module or a trigger."""
+        poison = self._workload.poison
+        return self._runs_users_code or bool(poison and not is_built_in(poison.trigger))
+
     def load(self, weights: np.ndarray) -> None:
         with self._kind.isolated():
             self._backend.load(weights)

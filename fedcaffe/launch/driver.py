@@ -131,7 +131,7 @@ def advance(
     until: int | None = None,
     seconds: float = math.inf,
     on_round: OnRound | None = None,
-    before_round: Callable[[ServerState], None] | None = None,
+    before_round: Callable[[], None] | None = None,
 ) -> ServerState:
     """Run rounds, and record each with every writer that lacks it.
 
@@ -152,7 +152,7 @@ def advance(
         while state.round < last and not out_of_time:
             with _naming_the_round(state.round + 1, leader.folder):
                 if before_round:
-                    before_round(state)
+                    before_round()
                 outcome = run_round(simulation, engine, state)
                 scores, is_stopped = _record(outcome, leader, writers, engine, on_round)
                 state = oversight.after(outcome)

@@ -9,7 +9,7 @@ from typing import Any, Mapping, Optional, Sequence
 
 from fedcaffe.config.overrides import as_flags
 from fedcaffe.launch.sweeps.grid import AXES, Cell
-from fedcaffe.ranking.results import AttackKind, Result, add_result, read_results
+from fedcaffe.ranking.results import AttackKind, Result, add_result, read_results, run_of
 from fedcaffe.ranking.standings import Standings
 from fedcaffe.ranking.table import RankingTable
 
@@ -54,14 +54,19 @@ class KeptCells:
 
     def beside(self, standings: Standings) -> Standings:
         """With the earlier variants whose opponents, data and seeds are still the table's."""
-        table, axis = self._table, self._axis
-        present = set(map(table.protocol, table.cells))
-        variants: dict[str, list[KeptResult]] = {}
-        for each in read_results(self.path, KeptResult):
-            is_comparable = each.axis == axis and each.data == table.checksum
-            if is_comparable and each.protocol not in present:
-                variants.setdefault(each.variant, []).append(each)
-        for results in variants.values():
+        kept = read_results(self.path, KeptResult)
+        present = [run_of(each) for each in self._table.matched([*kept]).values()]
+        variants: list[list[KeptResult]] = []
+        for each in kept:
+            is_comparable = each.axis == self._axis and each.data == self._table.checksum
+            if not is_comparable or run_of(each) in present:
+                continue
+            own = next((results for results in variants if _belongs(each, results)), None)
+            if own is None:
+                variants.append([each])
+            else:
+                own.append(each)
+        for results in variants:
             standings = self._with_variant(standings, results)
         return standings
 
@@ -87,6 +92,13 @@ class KeptCells:
         if self._axis == "defence":
             return replace(standings, defences=[*standings.defences, label])
         return replace(standings, attacks={**standings.attacks, label: first.kind})
+
+
+def _belongs(result: KeptResult, variant: Sequence[KeptResult]) -> bool:
+    """Whether it is of the same method, which found the same in each file that both have read."""
+    reads = {path: checksum for each in variant for path, checksum in each.reads.items()}
+    is_alike = all(reads.get(path, checksum) == checksum for path, checksum in result.reads.items())
+    return is_alike and result.variant == variant[0].variant
 
 
 def _plain(kept: KeptResult) -> Result:

@@ -13,6 +13,7 @@ from typing import Any, ContextManager, Mapping, NamedTuple, Sequence
 from tabulate import tabulate
 
 from fedcaffe.config import presets
+from fedcaffe.config.formats import is_run
 from fedcaffe.config.from_python import plain
 from fedcaffe.config.overrides import as_flags, flattened, nested
 from fedcaffe.config.project import Data, data_name
@@ -127,7 +128,8 @@ def rank(
                 standings = kept.beside(standings)
                 log.info("Your methods' results are kept in %s", kept.path)
             if standings.cells:
-                _report(table.grid.name, standings, command, folder, _problems(cells, failures))
+                problems = _problems({runs / cell.folder: cell for cell in table.cells}, failures)
+                _report(table.grid.name, standings, command, folder, problems)
     require_no_failures(failures, len(due))
     header, *rows = standings.ranking()
     return Ranking(folder, [dict(zip(header, row)) for row in rows])
@@ -183,11 +185,11 @@ def _due(table: RankingTable, results: list[Result], axis: str, own: Sequence[st
 
 
 def _problems(cells: Mapping[Path, Cell], failures: Mapping[Path, str]) -> dict[str, list[str]]:
-    """Of the runs that were made now."""
+    """Of the runs that are in this ranking's folder."""
     warnings = (
         (f"{cell}, round {row['round']}", row["warning"])
         for run, cell in cells.items()
-        for row in (() if run in failures else Run(run).table("warnings"))
+        for row in (() if run in failures or not is_run(run) else Run(run).table("warnings"))
     )
     failed = ((str(cells[run]), reason) for run, reason in failures.items())
     return {"failures": grouped(failed), "warnings": grouped(warnings)}

@@ -87,7 +87,7 @@ def add_result(path: Path, result: Result) -> None:
     """Add a row, in place of any of the same run. Those of earlier settings stay."""
     kind = type(result)
     with lock_of(path):
-        others = [each for each in read_results(path, kind) if _run(each) != _run(result)]
+        others = [each for each in read_results(path, kind) if run_of(each) != run_of(result)]
         write_results(path, [*others, result], kind)
 
 
@@ -95,5 +95,6 @@ def lock_of(path: Path) -> FileLock:
     return FileLock(path.with_name(f".{path.name}.lock"))
 
 
-def _run(result: Result) -> tuple[Any, ...]:
+def run_of(result: Result) -> tuple[Any, ...]:
+    """What tells one run from another."""
     return result.protocol, result.seed, result.data, result.reads

@@ -120,7 +120,7 @@ class RankingTable:
         """Of the data, which all cells share."""
         return _checksum(self._first.checksums())
 
-    def protocol(self, cell: Cell) -> str:
+    def _protocol(self, cell: Cell) -> str:
         """A cell's digest. It also says if frozen parameters, which bear on results, are apart."""
         digest = self.definitions[cell.labels].protocol
         return f"{digest}/frozen" if self.has_frozen_parameters else digest
@@ -137,7 +137,7 @@ class RankingTable:
         found = {}
         for cell in self.applicable_cells():
             definition = self.definitions[cell.labels]
-            for result in known.get((self.protocol(cell), cell.seed), ()):
+            for result in known.get((self._protocol(cell), cell.seed), ()):
                 if self._has_same_files(result, definition):
                     labelled = result.model_copy(update=dict(zip(AXES, cell.labels)))
                     found[cell.labels, cell.seed] = labelled
@@ -176,7 +176,7 @@ class RankingTable:
             defence=cell.labels[0],
             attack=cell.labels[1],
             seed=cell.seed,
-            protocol=self.protocol(cell),
+            protocol=self._protocol(cell),
             data=self.checksum,
             version=run.info["versions"]["fedcaffe"],
             engine=run.info["engine"],

@@ -226,6 +226,20 @@ class Commands(Case):
         self.edit("table.yaml", "method: badnets", "method: neurotoxin")
         self.assertEqual(ranked("changed", defence="mine:Mine"), ({"mine:Mine"}, 1))
 
+    @pytest.mark.once
+    @pytest.mark.slow
+    def test_a_variant_that_read_another_file_is_one_of_its_own(self):
+        self.succeed(*RANK, "--out", "filled")
+        self.write("mine.py", MINE.replace("self.share /", 'float(open("share").read()) /'))
+        for out, share in (("half", "0.5"), ("whole", "1")):
+            self.write("share", share)
+            said = self.succeed(*RANK, "--defence", "mine:Mine", "--out", out)
+        self.assertIn("mine:Mine, earlier 1", said)
+        before = Path("whole/report.html").read_text(encoding="utf-8")
+        self.assertIn("the model predicts class", before)
+        self.succeed(*RANK, "--defence", "mine:Mine", "--out", "whole", "--resume")
+        self.assertIn("the model predicts class", Path("whole/report.html").read_text("utf-8"))
+
     def test_results_on_other_data_or_seeds_are_not_used(self):
         table = RankingTable(read_sweep("table.yaml"), None, "auto")
         known = {"protocol": table.definitions["mean", "none"].protocol, "data": table.checksum}

@@ -48,6 +48,7 @@ class Examiner(fedcaffe.Adversary):
 PATIENT = """
 import gc, time
 from pathlib import Path
+import numpy as np
 import fedcaffe.defences
 from fedcaffe.engines.local_crew import LocalCrew
 
@@ -56,6 +57,17 @@ def wait_for(is_so):
         if is_so():
             return
         time.sleep(0.1)
+
+MASK = None
+
+class Masking(fedcaffe.Training):
+    '''Each worker would keep the mask that its own first striker draws.'''
+
+    def adjust(self, gradient, update, arrays):
+        global MASK
+        if MASK is None:
+            MASK = np.random.rand(len(gradient)) < 0.5
+        gradient *= MASK
 
 class Patient(fedcaffe.defences.Mean):
     def aggregate(self, updates, context, state):
@@ -127,7 +139,8 @@ class Sweeps(Case):
     def test_the_last_run_gets_the_idle_core_and_gives_the_same_bits(self):
         self.write("patient.py", PATIENT)
         grid = {"defence.name": ["patient:Patient", "median"]}
-        settings = {"warmup.rounds": 0, "rounds": 6}
+        attack = {"start": 6, "interval": 0, "training": "patient:Masking"}
+        settings = {"warmup.rounds": 0, "rounds": 6, "attack": attack}
         fedcaffe.sweep(solver=".", grid=grid, settings=settings, workers=2, gpu="none", out="out")
         self.assertEqual(Path("workers").read_text(), "2")
         (run,) = Path("out/runs").glob("patient*/seed-1")

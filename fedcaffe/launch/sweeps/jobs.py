@@ -22,8 +22,6 @@ from fedcaffe.launch.driver import advance, finish
 from fedcaffe.launch.study import Study
 from fedcaffe.runs.writer import open_run
 from fedcaffe.simulation.prepared.setup import Simulation, prepare
-from fedcaffe.simulation.rounds.oversight import hidden_state_of
-from fedcaffe.simulation.rounds.state import ServerState
 from layers.loading.settings import InputError
 
 
@@ -88,9 +86,8 @@ class Runner:
         """Each job closes its own engine."""
 
 
-def _use_spare_cores(job: Job, simulation: Simulation, engine: Engine, state: ServerState) -> None:
-    """Code that keeps values of its own needs the one worker that has them."""
-    if job.cores and isinstance(engine.crew, LocalCrew) and not hidden_state_of(state):
+def _use_spare_cores(job: Job, simulation: Simulation, engine: Engine) -> None:
+    if job.cores and isinstance(engine.crew, LocalCrew):
         engine.crew.grow(min(job.cores.stat().st_size, simulation.experiment.cohort_size))
 
 
@@ -156,11 +153,8 @@ class LocalExecutor:
         def work(slot: _Slot, job: Job) -> None:
             with cores.share() as file:
                 failure = self._failure_of(
-                    slot, replace(job, cores=file if self._is_on_cpu else None)
+                    slot, replace(job, cores=file) if self._is_on_cpu else job
                 )
-                # Several workers refuse code that keeps values of its own, and need more memory.
-                if failure and file.stat().st_size > 1 and self._is_on_cpu:
-                    failure = self._failure_of(slot, job)
             if not (cores.are_jobs_waiting or job.until):
                 slot.close()  # The others' workers need its memory.
             ended(job, failure)
