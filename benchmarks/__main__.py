@@ -1,7 +1,7 @@
 """python -m benchmarks [--data DIR] [--passes N] [PART ...]
 
-The parts are standard, mnist, loan, cifar10, a3fl, ray, overhead, population, frozen, aggregation
-and gpu.
+The parts are standard, mnist, loan, cifar10, steps, a3fl, ray, overhead, population, frozen,
+aggregation and gpu.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from fedcaffe.engines.machine import cores
 
 CAFFE_PYTHON = shutil.which(os.environ.get("CAFFE_PYTHON") or ".caffe/bin/python")
 ROUNDS = ("standard", "mnist", "loan", "cifar10")
-PARTS = (*ROUNDS, "a3fl", "ray", "overhead", "population", "frozen", "aggregation")
+PARTS = (*ROUNDS, "steps", "a3fl", "ray", "overhead", "population", "frozen", "aggregation")
 CLOSE = 1.25
 STAGES = ("Training, s", "Evaluation, s", "Round, s")
 
@@ -156,6 +156,12 @@ def run(part: str, data: str | None, passes: int) -> None:
     elif part == "ray":
         header = ["Cohort", "Local, s", "Ray, s", "Ratio", "Out, MB", "In, MB", "Same model"]
         show("A round on two hosts, and on two local workers", header, cluster.rows(data, passes))
+    elif part == "steps":
+        for workload in ("standard", "loan", "cifar10-slice"):
+            seconds = measure("steps.profile", workload=workload, data=data).result
+            total = sum(seconds.values())
+            shares = [[name, 1000 * own, 100 * own / total] for name, own in seconds.items()]
+            show(f"A step of {workload}: {1000 * total:.3g} ms", ["Kernel", "ms", "%"], shares)
     elif part == "gpu":
         for workload in ("mnist", "cifar10"):
             compare(workload, data, gpu_contenders(), "cuda", passes)

@@ -30,6 +30,7 @@ class Job(NamedTuple):
     def has_users_code(self) -> bool:
         """Whether it brings a training or a trigger of the user's."""
         given = self.arguments[0]
+        plugins: list[Any]
         if isinstance(given, (Request, Inspection)):
             plugins = [getattr(given, "trigger", None), given.poison and given.poison.trigger]
         else:

@@ -17,7 +17,7 @@ from fedcaffe.config.project import read_project
 from fedcaffe.engines.torch_files import load_arrays
 from fedcaffe.launch.sweeps.grid import read_sweep
 from fedcaffe.nets.caffemodel import read_blobs
-from fedcaffe.ranking.results import Result, read_results
+from fedcaffe.ranking.results import Result, add_result, read_results
 from fedcaffe.ranking.table import RankingTable
 from tests.support import BODY, ENGINE, ROOT, Case, each, files_in, final_weights
 
@@ -119,7 +119,7 @@ class Format2(Case):
         self.assertEqual(len(rows), 6)
         # Krum's default was one assumed attacker, and now follows the run.
         self.assertEqual({labels[0] for labels, _ in table.matched(rows)}, {"mean"})
-        table.store(rows[0].model_copy(update={"seed": 2}))
+        add_result(table.results_path, rows[0].model_copy(update={"seed": 2}))
         self.assertEqual(
             [row for row in read_results(Path("table.csv"), Result) if row.seed == 1], rows
         )

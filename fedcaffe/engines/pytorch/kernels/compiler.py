@@ -46,6 +46,8 @@ class Call(NamedTuple):
     arguments: bytes
     tensors: list[Tensor]
     """Those that the arguments point to."""
+    source: Callable[..., None]
+    """The function that wrote the kernel."""
 
     def run(self) -> None:
         self.function(self.arguments)
@@ -88,7 +90,8 @@ class Kernel:
         tensors: list[Tensor] = []
         signature = _signature(arguments, values, tensors)
         loaded = self._loaded.get(signature) or self._first_call(signature)
-        return Call(loaded.function, loaded.address, loaded.arguments.pack(*values), tensors)
+        packed = loaded.arguments.pack(*values)
+        return Call(loaded.function, loaded.address, packed, tensors, self._write)
 
     def _first_call(self, signature: Any) -> _Loaded:
         with _COMPILING:
