@@ -51,9 +51,10 @@ class TorchBackend:
 
     def load(self, weights: np.ndarray) -> None:
         self._weights = torch.tensor(weights, device=self._device)
-        self._evaluator_is_current = False
+        self._evaluator.unload()
 
     def train(self, tasks: Sequence[Task], on_device: bool = False) -> Trained:
+        self._evaluator.unload()  # Its filters may lie in buffers that a compiled step overwrites.
         with devices.arithmetic(self._device, self._workload.precision):
             trained = self._trained(tasks)
         if on_device:
@@ -88,9 +89,9 @@ class TorchBackend:
                 lanes.resize(_halved(count, "one participant's batch", error))
 
     def logits(self, request: Request) -> np.ndarray:
-        if not self._evaluator_is_current:
-            self._evaluator.load(self._weights)
-            self._evaluator_is_current = True
+        if not self._evaluator.is_loaded:
+            with self._borrowing():
+                self._evaluator.load(self._weights)
         while True:
             try:
                 with devices.arithmetic(self._device, self._workload.precision), self._borrowing():

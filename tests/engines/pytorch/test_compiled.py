@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fedcaffe.engines.pytorch.backend import TorchBackend
 from fedcaffe.engines.pytorch.kernels import buffers, compiler, recording
 from fedcaffe.engines.pytorch.kernels.pointwise import Dropout
 from fedcaffe.engines.pytorch.training import compiled
 from fedcaffe.engines.pytorch.training.compiled import CompiledTrainer
 from fedcaffe.engines.pytorch.training.trainer import Trainer, trainer_for
+from fedcaffe.engines.tasks import Request
 from fedcaffe.methods.training import Hook, Proximal
 from layers.data.batches import Examples, TrainingSet
 from tests.engines.agreement.cases import layer
@@ -160,6 +162,17 @@ class Compiled(Case):
             diverged = train(torch.full_like(before[0], float("inf")))
             self.assertTrue(diverged.traces[0, :, 0].isnan().all())
             self.assertTrue(torch.equal(train().updates, before))
+
+    def test_scoring_and_training_share_buffers_and_leave_each_other_alone(self):
+        self.project(body=RESIDUAL)
+        simulation, _ = self.simulation()
+        backend = TorchBackend(simulation.workload, CPU)
+        backend.load(simulation.initial_weights())
+        tasks, request = [simulation.roster.honest_task(2, 0)], Request(np.arange(9))
+        found = [(backend.logits(request), backend.train(tasks).updates) for _ in range(3)]
+        for logits, updates in found[1:]:
+            np.testing.assert_array_equal(logits, found[0][0])
+            np.testing.assert_array_equal(updates, found[0][1])
 
     def test_dropout_follows_the_round(self):
         images = TrainingSet(Examples(np.ones((8, 1, 8, 8), np.float32), np.zeros(8, int)), False)

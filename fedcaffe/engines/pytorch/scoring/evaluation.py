@@ -35,6 +35,7 @@ class Evaluator:
         self._poisoner: Poisoner | None = None
         self._stamped_for: PoisonSettings | None = None
         self._stamps: dict[int, _Stamp] = {}
+        self.unload()
 
     def batches_are_free(self) -> bool:
         """Whether the logits are the same however the images are cut into batches."""
@@ -42,11 +43,16 @@ class Evaluator:
         stored = all(node.attrs.get("stored", True) for node in nodes)
         return self._side.rowwise and stored and not self.program.runs_users_code
 
+    def unload(self) -> None:
+        self._params: dict[str, Tensor] = {}
+        self.is_loaded = False
+
     def load(self, weights: Tensor) -> None:
         # A copy, since BatchNorm on the batch's statistics moves the stored ones.
         views = self._packing.views(self._packing.pack(weights.clone()))
         self._params = evaluation_params(self.program.graph, views)
         self._params.update(fusion.prepared_filters(self.program.graph, self._params))
+        self.is_loaded = True
 
     @torch.no_grad()
     def logits(self, request: Request, batch_size: int) -> Tensor:

@@ -50,7 +50,7 @@ class CompiledTrainer:
         self._seeds = np.zeros((len(plan.dropouts), 1), np.int64)
         self._most = 0
         self.arena = buffers.Arena()
-        """Between tasks others may borrow from it, for values that they then drop."""
+        """Between tasks others may borrow from it, for values that they drop before the next."""
 
     def run(self, task: Task, weights: Tensor) -> Finished:
         """Train a task from `weights`, or from its own start."""
