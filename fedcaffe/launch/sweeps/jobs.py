@@ -71,7 +71,6 @@ class Runner:
             opened = [open_run(*pair, resume=True) for pair in zip(simulations, job.folders)]
             writers = [stack.enter_context(each) for each in opened]
             leader = min(writers, key=lambda writer: writer.round)
-            engine.worker_count = 1
             engine.open(leader.simulation.workload)
             last = job.until or simulations[0].experiment.rounds
             until = min(last, leader.state().round + most_rounds)

@@ -43,6 +43,7 @@ class PassPlan:
 
     def __init__(self, side: PhaseNet, program: Program, learned: Collection[str]) -> None:
         self._side, self._graph, self._learned = side, program.graph, set(learned)
+        self._spent = program.spent
         self.feed: list[Node] = []
         """They have no weights and keep rows apart, so they can run on many batches at once."""
         fed, rest = set(side.data_layer.outputs), []
@@ -92,7 +93,6 @@ class PassPlan:
     def run(self, memory: PassMemory) -> None:
         """Call the kernels of one pass. Each buffer is dropped as soon as nothing needs it."""
         values, done = dict(memory.fed), []
-        readers = Counter(value for node in self.body for value in node.inputs)
         for node in self.body:
             operation, keys = self._operation(node, memory)
             blobs = [None if key is None else memory.params[key] for key in keys]
@@ -100,10 +100,8 @@ class PassPlan:
             values[node.outputs[0]] = operation.forward(inputs, blobs)
             if node.outputs[0] in self._moving:
                 done.append(_Done(node, operation, keys, [each.shape for each in inputs]))
-            readers.subtract(node.inputs)
-            for value in set(node.inputs):
-                if not readers[value]:
-                    del values[value]
+            for value in self._spent[node.name]:
+                del values[value]
         gradients = {self._side.logits: self._loss_gradient(values[self._side.logits], memory)}
         while done:
             self._backward(done.pop(), gradients, memory)

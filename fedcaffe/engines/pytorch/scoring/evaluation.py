@@ -45,14 +45,16 @@ class Evaluator:
 
     def unload(self) -> None:
         self._params: dict[str, Tensor] = {}
-        self.is_loaded = False
+
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self._params)
 
     def load(self, weights: Tensor) -> None:
         # A copy, since BatchNorm on the batch's statistics moves the stored ones.
         views = self._packing.views(self._packing.pack(weights.clone()))
         self._params = evaluation_params(self.program.graph, views)
         self._params.update(fusion.prepared_filters(self.program.graph, self._params))
-        self.is_loaded = True
 
     @torch.no_grad()
     def logits(self, request: Request, batch_size: int) -> Tensor:
