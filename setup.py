@@ -27,6 +27,7 @@ setup(
     entry_points={"console_scripts": ["fedcaffe = fedcaffe.cli:main"]},
     install_requires=[
         "cloudpickle>=3",
+        "dp-accounting>=0.5.1",
         "filelock>=3.12",
         "h5py>=3.7",
         "Jinja2>=3.1",

@@ -11,13 +11,15 @@ from pydantic import (
     PositiveInt,
     SerializeAsAny,
     StrictBool,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from fedcaffe.config.model import Model
+from fedcaffe.methods.attacks.adaptive import Adaptive
 from fedcaffe.methods.attacks.adversaries import ADVERSARIES
-from fedcaffe.methods.attacks.base import Adversary, Configured, Sending
+from fedcaffe.methods.attacks.base import THREATS, Adversary, Configured, Searching, Sending, Threat
 from fedcaffe.methods.attacks.sending import SENDINGS, Plain
 from fedcaffe.methods.attacks.training import TRAININGS
 from fedcaffe.methods.clients import CLIENTS
@@ -26,6 +28,7 @@ from fedcaffe.methods.clients.calls import is_personal, keeps_state
 from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.methods.defences.averaging import Mean
 from fedcaffe.methods.defences.base import Defence
+from fedcaffe.methods.defences.private import DPFedAvg
 from fedcaffe.methods.defences.stages import check_stages
 from fedcaffe.methods.optimizers import OPTIMIZERS, SGD, ServerOptimizer
 from fedcaffe.methods.rates import RATE_SCHEDULES, Constant, RateSchedule
@@ -45,6 +48,12 @@ class Warmup(Settings):
     """Clean opening rounds, under the plain mean. `weights` takes their place."""
     server_rate: float = Field(default=1, gt=0)
     """The server rate in those rounds."""
+
+
+def _is_untargeted(method: Adversary | None) -> bool:
+    """Whether the sending that comes with a method's name is."""
+    name = method.defaults.get("attack.sending") if method else None
+    return isinstance(name, str) and name in SENDINGS and not SENDINGS[name].poisons
 
 
 class Attack(Settings):
@@ -100,8 +109,17 @@ class Attack(Settings):
 
     @field_validator("sending", mode="before")
     @classmethod
-    def _choose_sending(cls, given: Any) -> Any:
-        return choose(given, Sending, SENDINGS)
+    def _choose_sending(cls, given: Any, info: ValidationInfo) -> Any:
+        sending = choose(given, Sending, SENDINGS)
+        if isinstance(sending, Adaptive) and sending.aim is None:
+            aim = "accuracy" if _is_untargeted(info.data.get("method")) else "backdoor"
+            return sending.model_copy(update={"aim": aim})
+        return sending
+
+    @property
+    def threat(self) -> Threat:
+        """The most that its method or its sending knows."""
+        return max(self.method.threat, self.sending.threat, key=THREATS.index)
 
     @property
     def count(self) -> int:
@@ -239,6 +257,12 @@ class ExperimentSettings(Settings):
         return any(defence.needs_gradients for defence in self.defences.values())
 
     @property
+    def draws_each(self) -> bool:
+        """Whether each participant joins a round by itself, so that `cohort` is only the mean."""
+        *_, rule = self.defences.values()
+        return isinstance(rule, DPFedAvg) and self.cohort_mode != "fixed"
+
+    @property
     def cohort_size(self) -> int:
         return len(self.cohort_ids) if self.cohort_ids else self.cohort
 
@@ -271,6 +295,11 @@ class ExperimentSettings(Settings):
             raise ValueError(
                 f"weights take the place of rounds 1 to {self.warmup.rounds}, so rounds must be "
                 f"above that, not {self.rounds}; or set warmup.rounds=0"
+            )
+        if isinstance(self.attack.sending, Searching) and self.local_rounds > 1:
+            raise ValueError(
+                f"attack.sending {self.attack.sending.name} tries one round's updates on the "
+                "defence, so local_rounds must be 1"
             )
         for defence in self.defences.values():
             with calling(defence, "check_optimizer"):

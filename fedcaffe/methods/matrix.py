@@ -19,7 +19,7 @@ _MAX_NETWORK_ROWS = 24
 
 
 def column_blocks(matrix: np.ndarray) -> Iterator[slice]:
-    width = max(_BLOCK_VALUES // len(matrix), 256)
+    width = max(_BLOCK_VALUES // max(len(matrix), 1), 256)
     return (slice(start, start + width) for start in range(0, matrix.shape[1], width))
 
 

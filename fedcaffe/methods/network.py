@@ -22,6 +22,8 @@ class Network(ABC):
 
     image_shape: tuple[int, ...]
     classes: int
+    layer_taps: Sequence[str]
+    """The outputs of the layers that have a weight matrix or filters."""
 
     @abstractmethod
     def logits(self, weights: np.ndarray, images: np.ndarray) -> np.ndarray:

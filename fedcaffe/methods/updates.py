@@ -28,12 +28,18 @@ class Updates:
     @cached_property
     def norms(self) -> np.ndarray:
         """Of the compared columns."""
-        return _read_only(arithmetic.norms(self.matrix[:, self._compared]))
+        return _read_only(self._find_norms())
 
     @cached_property
     def gram(self) -> np.ndarray:
         """The inner product of each pair, over the compared columns, in float64."""
-        return _read_only(arithmetic.gram(self.matrix[:, self._compared]))
+        return _read_only(self._find_gram())
+
+    def _find_norms(self) -> np.ndarray:
+        return arithmetic.norms(self.matrix[:, self._compared])
+
+    def _find_gram(self) -> np.ndarray:
+        return arithmetic.gram(self.matrix[:, self._compared])
 
     def combine(self, weights: np.ndarray) -> np.ndarray:
         """The weighted sum of the whole rows."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Sequence
 
 import numpy as np
@@ -78,6 +79,16 @@ class PhaseNet:
         if tap not in values:
             raise InputError(f"no blob '{tap}' leads to the logits{suggest(tap, values)}")
         return values[tap]
+
+    @cached_property
+    def layer_taps(self) -> tuple[str, ...]:
+        """The blobs of the layers with a weight matrix, or all that an untraced module shows."""
+        names: list[str] = []
+        for node in self.graph.leading_to([self.logits]).nodes:
+            has_matrix = node.params and len(self.graph.params[node.params[0]].spec.shape) >= 2
+            if has_matrix or node.type == MODULE:
+                names += map(blob_name, node.outputs)
+        return tuple(dict.fromkeys(names))
 
     def activation_bytes(self) -> int:
         return 4 * sum(math.prod(shape) for shape in self.graph.shapes.values())

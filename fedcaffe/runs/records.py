@@ -24,8 +24,9 @@ DEFENCE_HEADER = ["round", "attackers_stopped", "honest_wronged", "seconds"]
 
 
 def headers(simulation: Simulation, added: Sequence[str] = ()) -> dict[str, list[str]]:
+    spent = ["epsilon"] if simulation.privacy else []
     tables = {
-        METRICS: ["round", *measures(simulation, None), "seconds", *added],
+        METRICS: ["round", *measures(simulation, None), *spent, "seconds", *added],
         "participants.csv": ["round", "participant", "attacker", "samples", "loss", "update_norm"]
         + ["weight", "distance", "score"],
         "defence.csv": DEFENCE_HEADER,
@@ -55,8 +56,9 @@ def rows(
     simulation: Simulation, outcome: Outcome, scores: Scores | None, seconds: float
 ) -> RowsByTable:
     number = outcome.state.round
+    spent = [simulation.privacy.epsilon(number)] if simulation.privacy else []
     tables: RowsByTable = {
-        METRICS: [[number, *measures(simulation, scores).values(), round(seconds, 3)]],
+        METRICS: [[number, *measures(simulation, scores).values(), *spent, round(seconds, 3)]],
         "participants.csv": _participants(simulation, outcome),
         "defence.csv": [defence_row(outcome.sent, outcome.decision)],
         "warnings.csv": [[number, warning] for warning in warnings(outcome, scores)],

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any, Callable, ClassVar, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, ClassVar, Literal, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
+from fedcaffe.methods.attacks.defence_copy import DefenceCopy
 from fedcaffe.methods.defences.base import Defence
 from fedcaffe.methods.network import Network
 from fedcaffe.methods.state import MethodState
@@ -18,6 +19,10 @@ from layers.loading.plugins import Choice
 from layers.poisoning.triggers import Stamp, Trigger
 
 __all__ = ["Adversary", "Arrays", "AttackContext", "Sending", "Strike", "Training"]
+
+Threat = Literal["blind", "rule", "updates"]
+THREATS: tuple[Threat, ...] = ("blind", "rule", "updates")
+"""What an attack knows: nothing of the defence, its rule, or the honest updates as well."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,14 @@ class AttackContext:
     trigger: Trigger | None
     extra: Examples | None
     """The training images of `attack.extra_data`, or those that the adversary reserved."""
+    try_defence: DefenceCopy
+    """From rows of updates to the step and the weights that the server would give them."""
+    clean_updates: Callable[[int], np.ndarray]
+    """So many updates, trained honestly on the attackers' data. The strikers' come first."""
+    server_optimizer: str = "sgd"
+    """The name of what the server's step goes through."""
+    own_trigger: Trigger | None = None
+    """In `send`, the trigger that the adversary has put in place of the poison layer's."""
     earlier: tuple[np.ndarray, ...] = ()
     """For a `Training` that goes in turn, the updates of the strikers before this one."""
     of_gradients: bool = False
@@ -89,10 +102,31 @@ class Sending(Choice):
     """False for untargeted attacks, whose senders train as honest participants do."""
     reads_on_device: ClassVar[bool] = False
     """Whether it reads updates through `methods.matrix` alone. Users' classes get arrays."""
+    threat: ClassVar[Threat] = "updates"
+    """What it makes use of, by which a table files it. `send` is shown the honest updates."""
 
     @abstractmethod
     def send(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
         """The rows sent in place of `own`, given the honest participants' updates."""
+
+
+class Searching(Sending):
+    """Tries updates on a copy of the defence. Summed gradients change with the updates."""
+
+    @abstractmethod
+    def search(
+        self, own: np.ndarray, honest: np.ndarray, context: AttackContext, state: MethodState
+    ) -> tuple[np.ndarray, MethodState]:
+        """The rows to send, and what it has learned for the next strike."""
+
+    def observe(
+        self, weights: np.ndarray, context: AttackContext, state: MethodState
+    ) -> MethodState:
+        """As `Adversary.observe`."""
+        return state
+
+    def send(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
+        return self.search(own, honest, context, {})[0]
 
 
 class Strike(NamedTuple):
@@ -118,6 +152,8 @@ class Adversary(Choice):
     """Those that it adds under `attack.shots: single`."""
     reserve_options: ClassVar[Tuple[str, ...]] = ()
     """Its options that only `reserve` reads. A run with `attack.extra_data` warns of them."""
+    threat: ClassVar[Threat] = "blind"
+    """What it makes use of, by which a table files it. Say `rule` if it tries the defence."""
 
     def check(self, preview: Preview) -> None:
         """Raise InputError, before the run starts, if it cannot work on this data and trigger."""
@@ -134,6 +170,15 @@ class Adversary(Choice):
         self, update: np.ndarray, context: AttackContext, state: MethodState
     ) -> MethodState:
         """Called for each striker with the update that it has trained, before anything is sent."""
+        return state
+
+    def observe(
+        self, weights: np.ndarray, context: AttackContext, state: MethodState
+    ) -> MethodState:
+        """Called after each round with a strike, with the global model that it has led to.
+
+        `context` is still that round's, so `weights - context.weights` is what the server added.
+        """
         return state
 
     def trigger(self, state: MethodState) -> Trigger | Stamp | Sequence[Stamp] | None:

@@ -12,9 +12,11 @@ from fedcaffe.methods.attacks.base import (
     AttackContext,
     Preview,
     Reserve,
+    Searching,
     Sending,
     Strike,
 )
+from fedcaffe.methods.attacks.defence_copy import following
 from fedcaffe.methods.attacks.sending import Scaling
 from fedcaffe.methods.matrix import Matrix, scale_rows
 from fedcaffe.methods.network import as_examples
@@ -56,6 +58,14 @@ class Caller:
         with calling(adversary, "after_training") as call:
             context = self._context_for(adversary)
             result = adversary.after_training(update.copy(), context, as_given(state))
+        return storable(result, call)
+
+    def observe(
+        self, observer: Adversary | Searching, weights: np.ndarray, state: MethodState
+    ) -> MethodState:
+        with calling(observer, "observe") as call:
+            context = self._context_for(observer)
+            result = observer.observe(weights.copy(), context, as_given(state))
         return storable(result, call)
 
     def _checked(self, strike: Strike, call: Call) -> Strike:
@@ -102,6 +112,26 @@ class Caller:
         self._forge(sending, updates, rows)
         if gradients is not None:
             self.send_gradients(sending, gradients, rows)
+
+    def search(
+        self,
+        sending: Searching,
+        updates: np.ndarray,
+        gradients: np.ndarray | None,
+        rows: RowMasks,
+        state: MethodState,
+    ) -> MethodState:
+        """As `send`, and it gives the sending's next state."""
+        strikers, honest = rows
+        with calling(sending, "search") as call, np.errstate(over="ignore", invalid="ignore"):
+            context = self._context_for(sending)
+            result = sending.search(updates[strikers], updates[honest], context, as_given(state))
+        sent, state = with_state(result, "rows", call)
+        if gradients is not None:
+            trained = gradients[strikers], updates[strikers]
+            gradients[strikers] = following(*trained, sent, context.layout.parameters)
+        updates[strikers] = sent
+        return state
 
     def send_gradients(self, sending: Sending, gradients: Matrix, rows: RowMasks) -> None:
         marked = replace(self, context=replace(self.context, of_gradients=True))

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 import numpy as np
 from pydantic import ConfigDict, Field, SkipValidation
 
 from fedcaffe.methods.attacks import unet
 from fedcaffe.methods.attacks.base import POISONING, Adversary, AttackContext, Preview, Strike
 from fedcaffe.methods.attacks.learned_stamps import shuffled
-from fedcaffe.methods.attacks.sending import Plain
+from fedcaffe.methods.attacks.sending import Honest
 from fedcaffe.methods.state import MethodState
 from layers.loading.settings import InputError
 from layers.poisoning.triggers import Trigger
@@ -31,10 +29,6 @@ class Generated(Trigger):
             batch = drawn[start : start + _BATCH]
             batch += self.epsilon * unet.Pass(self.parameters, batch).output
         return drawn.clip(0, 1)
-
-
-class Honest(Plain):
-    poisons: ClassVar[bool] = False
 
 
 class IBA(Adversary):

@@ -55,6 +55,16 @@ class Durable(Adversary):
     defaults = {**POISONING, "attack.training": "neurotoxin"}
 
 
+class LayerPoisoning(Adversary):
+    """Poisons only the layers that the backdoor needs, and as many as the defence lets through.
+
+    Zhuang, Yu, Wang, Hua, Li and Yuan, Backdoor Federated Learning by Poisoning Backdoor-Critical
+    Layers, 2024.
+    """
+
+    defaults = {**POISONING, "attack.sending": "critical_layers"}
+
+
 class LabelFlipping(Adversary):
     """All of an attacker's 3s become 7s. Attack success is the share of test 3s read as 7.
 
@@ -96,6 +106,18 @@ class IPM(Adversary):
     """Untargeted: the honest mean, reversed."""
 
     defaults = _sending("ipm")
+
+
+class SearchedALIE(Adversary):
+    """Untargeted: ALIE, with the shift that moves a copy of the defence furthest."""
+
+    defaults = _sending("optimal_alie")
+
+
+class SearchedIPM(Adversary):
+    """Untargeted: IPM, with the multiple that moves a copy of the defence furthest."""
+
+    defaults = _sending("optimal_ipm")
 
 
 class MinMax(Adversary):

@@ -8,7 +8,10 @@ from typing import ClassVar, Optional
 import numpy as np
 from pydantic import Field
 
-from fedcaffe.methods.attacks.base import AttackContext, Sending
+from fedcaffe.methods.attacks.adaptive import Adaptive
+from fedcaffe.methods.attacks.base import AttackContext, Sending, Threat
+from fedcaffe.methods.attacks.critical_layers import CriticalLayers
+from fedcaffe.methods.attacks.optimal import OptimalALIE, OptimalIPM
 from fedcaffe.methods.attacks.tailored import FangKrum, FangTrim, MinMax, MinSum
 from fedcaffe.methods.attacks.untargeted import ALIE, IPM, Gaussian, Mimic, SignFlip, observed
 from fedcaffe.methods.attacks.untargeted import Untargeted as Untargeted
@@ -33,9 +36,16 @@ class Plain(Sending):
     """The update as it was trained."""
 
     reads_on_device: ClassVar[bool] = True
+    threat: ClassVar[Threat] = "blind"
 
     def send(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
         return own
+
+
+class Honest(Plain):
+    """A clean update. Attack success is then the trigger's floor: what it does without poison."""
+
+    poisons: ClassVar[bool] = False
 
 
 class Scale(Scaling):
@@ -45,6 +55,7 @@ class Scale(Scaling):
     Bagdasaryan, Veit, Hua, Estrin and Shmatikov, How To Backdoor Federated Learning, 2020.
     """
 
+    threat: ClassVar[Threat] = "blind"
     factor: float = 100
     """The multiple."""
 
@@ -58,6 +69,8 @@ class Replace(Scaling):
     sent = (L - G) cohort / (server_rate strikers), so that G becomes the strikers' mean model.
     Bagdasaryan, Veit, Hua, Estrin and Shmatikov, How To Backdoor Federated Learning, 2020.
     """
+
+    threat: ClassVar[Threat] = "blind"
 
     def factors(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
         return np.full(len(own), context.cohort / context.server_rate / len(own))
@@ -87,9 +100,12 @@ class Bounded(Scaling):
 
 SENDINGS: dict[str, type[Sending]] = {
     "plain": Plain,
+    "honest": Honest,
     "scale": Scale,
     "replace": Replace,
     "bounded": Bounded,
+    "adaptive": Adaptive,
+    "critical_layers": CriticalLayers,
     "sign_flip": SignFlip,
     "alie": ALIE,
     "ipm": IPM,
@@ -99,4 +115,6 @@ SENDINGS: dict[str, type[Sending]] = {
     "min_sum": MinSum,
     "fang_krum": FangKrum,
     "fang_trim": FangTrim,
+    "optimal_alie": OptimalALIE,
+    "optimal_ipm": OptimalIPM,
 }

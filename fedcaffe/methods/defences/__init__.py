@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from fedcaffe.methods.defences.averaging import CenteredClip, Mean, NormClip, RobustRate, WeakDP
+from fedcaffe.methods.defences.averaging import (
+    CenteredClip,
+    Frozen,
+    Mean,
+    NormClip,
+    RobustRate,
+    WeakDP,
+)
 from fedcaffe.methods.defences.base import Defence
+from fedcaffe.methods.defences.caf import CAF
 from fedcaffe.methods.defences.clustering import FLAME, DeepSight
 from fedcaffe.methods.defences.coordinates import Median, TrimmedMean
+from fedcaffe.methods.defences.crowdguard import CrowdGuard
 from fedcaffe.methods.defences.distances import RFA, Bulyan, DnC, Krum, MultiKrum
+from fedcaffe.methods.defences.feddlad import FedDLAD
 from fedcaffe.methods.defences.fl_wbc import FLWBC
 from fedcaffe.methods.defences.flare import FLARE
 from fedcaffe.methods.defences.fldetector import FLDetector
 from fedcaffe.methods.defences.indicator import Indicator
+from fedcaffe.methods.defences.lasa import LASA
 from fedcaffe.methods.defences.lockdown import Lockdown
+from fedcaffe.methods.defences.mars import MARS
 from fedcaffe.methods.defences.mixing import NNM, Bucketing
 from fedcaffe.methods.defences.multi_metrics import MultiMetrics
+from fedcaffe.methods.defences.private import DPFedAvg
 from fedcaffe.methods.defences.rflbat import RFLBAT
 from fedcaffe.methods.defences.signs import AlignIns, SignGuard
 from fedcaffe.methods.defences.similarity import FLTrust, FoolsGold
@@ -46,6 +59,13 @@ DEFENCES: dict[str, type[Defence]] = {
     "lockdown": Lockdown,
     "signguard": SignGuard,
     "fl_wbc": FLWBC,
+    "lasa": LASA,
+    "mars": MARS,
+    "feddlad": FedDLAD,
+    "caf": CAF,
+    "crowdguard": CrowdGuard,
+    "dp_fedavg": DPFedAvg,
+    "frozen": Frozen,
     "nnm": NNM,
     "bucketing": Bucketing,
 }

@@ -43,6 +43,18 @@ class Mean(Defence):
         return combine(weights, updates), weights, state
 
 
+class Frozen(Defence):
+    """A control that takes no step: no attack can harm it, and it learns nothing.
+
+    step = 0.
+    """
+
+    must_be_last: ClassVar[bool] = True
+
+    def aggregate(self, updates: np.ndarray, context: Context, state: MethodState) -> Aggregate:
+        return np.zeros(updates.shape[1], np.float32), np.zeros(len(updates)), state
+
+
 class NormClip(Mixing):
     """The mean of updates cut to a greatest norm.
 

@@ -36,6 +36,14 @@ MODEL_NOISE = "noise on the model"
 """In a defence's state, the deviation of noise that the server adds after its optimizer's step."""
 
 
+def _no_data(participant: int) -> Examples:
+    raise InputError("this context was made outside a run, and has no participants' data")
+
+
+def _every_time(name: str, work: Callable[[], np.ndarray], *inputs: Any) -> np.ndarray:
+    return work()
+
+
 @dataclass(frozen=True)
 class Context:
     """The server's view of a round. It never says who attacks."""
@@ -69,6 +77,10 @@ class Context:
     """The most that strike in any one round of the run, for defaults that follow it."""
     has_stages: bool = False
     """Whether the run's `defence` is a list."""
+    data_of: Callable[[int], Examples] = _no_data
+    """A participant's images and labels, for a check that it runs on its own device."""
+    once: Callable[..., np.ndarray] = _every_time
+    """`once(name, work, *inputs)` gives `work()`, which an attack's tries do not repeat."""
 
     def only(self, rows: Any) -> Context:
         """The context of some rows alone, given by a mask, by their indices or by a slice.
@@ -121,6 +133,8 @@ class Defence(Choice):
     """Whether it remembers each participant, and so cannot come after their updates are merged."""
     must_be_last: ClassVar[bool] = False
     """Whether dropping rows is no part of what it does, and its step is."""
+    steps_without_updates: ClassVar[bool] = False
+    """Whether `aggregate` is called in a round that leaves it no rows."""
     reads_on_device: ClassVar[bool] = True
     """Whether it reads updates through `methods.matrix` alone. Users' classes get arrays."""
 

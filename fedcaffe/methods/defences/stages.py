@@ -131,7 +131,7 @@ def _has_enough(defence: Defence, rows: int) -> bool:
         defence.check(rows)
     except InputError:
         return False
-    return rows > 0
+    return rows > 0 or defence.steps_without_updates
 
 
 def _as_seen_by(defence: Defence, updates: Matrix, context: Context) -> Context:

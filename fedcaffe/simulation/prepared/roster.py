@@ -19,7 +19,7 @@ from layers.poisoning.triggers import WHOLE
 
 _NO_POISON = (
     "attack.attackers: the net has no PoisonDataLayer; to a net with Caffe's own data layers, "
-    "layers.poison.target adds one"
+    "layers.poison.target adds one. An adaptive attack without a trigger needs aim: accuracy"
 )
 
 
@@ -190,13 +190,28 @@ class Roster:
             return sorted(self._eligible.tolist())
         if span[0] in experiment.cohorts:
             return sorted(experiment.cohorts[span[0]])
-        order = keyed_random(experiment.seed, "cohort", span[0]).permutation(self._eligible)
         put_in = list(self.strikers(span)) if experiment.cohort_mode == "scheduled" else []
+        if experiment.draws_each and span[0] > experiment.warmup.rounds:
+            return sorted({*put_in, *self._joining(span[0], bool(put_in))})
+        order = keyed_random(experiment.seed, "cohort", span[0]).permutation(self._eligible)
         if put_in and experiment.attack.per_round:  # The other attackers stay out, if they can.
             is_attacker = np.isin(order, [each.id for each in self.attackers])
             order = order[np.argsort(is_attacker, kind="stable")]
         candidates = dict.fromkeys(put_in + order[: experiment.cohort].tolist())
         return sorted(list(candidates)[: experiment.cohort])
+
+    def _joining(self, round: int, has_strikers: bool) -> list[int]:
+        """Those that Poisson sampling draws."""
+        draws = keyed_random(self.experiment.seed, "joining", round).rand(len(self._eligible))
+        ids = self._eligible[draws < self.chance]
+        if has_strikers and self.experiment.attack.per_round:  # The other attackers stay out.
+            ids = np.intersect1d(ids, self.honest_ids())
+        return list(ids.tolist())
+
+    @property
+    def chance(self) -> float:
+        """The share of the participants that a cohort holds."""
+        return self.experiment.cohort_size / len(self._eligible)
 
     @property
     def eligible_count(self) -> int:

@@ -30,6 +30,7 @@ from fedcaffe.simulation.prepared.fitting import (
 from fedcaffe.simulation.prepared.idle_settings import idle_settings
 from fedcaffe.simulation.prepared.normalizing import with_normalizing
 from fedcaffe.simulation.prepared.own_images import own_images, withholding
+from fedcaffe.simulation.prepared.privacy import Privacy, privacy_of
 from fedcaffe.simulation.prepared.resources import worker_count
 from fedcaffe.simulation.prepared.roster import Roster
 from fedcaffe.simulation.prepared.start import Start, started
@@ -73,6 +74,10 @@ class Simulation:
         columns = np.arange(self.workload.layout.size)
         return np.setdiff1d(columns, self.shared.taken_from(columns))
 
+    @cached_property
+    def privacy(self) -> Privacy | None:
+        return privacy_of(self.roster, self.start.round)
+
     def class_counts(self) -> np.ndarray:
         """The training images, counted by participant and class."""
         labels, classes = self.source.labels, int(self.source.labels.max()) + 1
@@ -98,6 +103,8 @@ class Simulation:
         if self.derived:
             names = " then ".join(defence.name for defence in experiment.defences.values())
             yield f"{names} follows the run: {as_assignments(self.derived)}"
+        if self.privacy and self.privacy.voided_by:
+            yield f"{self.privacy.rule.name} gives no epsilon, as {self.privacy.voided_by}"
         if frozen := self.workload.frozen.whole.size - self.workload.layout.size:
             yield f"{frozen:,} frozen values stay out of the updates"
         if experiment.attack.per_round == "share" and attackers:

@@ -65,7 +65,8 @@ def decide(
         name = verdict.starved.name if context.has_stages else "the defence"
         warnings.append(f"too few updates are left for {name}, so it takes no step")
     shares = verdict.weights * factors
-    due = shares.sum() * np.minimum(1 / len(shares), context.samples / context.samples.sum())
+    equal = 1 / max(len(shares), 1)
+    due = shares.sum() * np.minimum(equal, context.samples / context.samples.sum())
     return Decision(
         step=verdict.step,
         states=verdict.states,

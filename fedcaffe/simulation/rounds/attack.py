@@ -12,14 +12,17 @@ from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.tasks import Task
 from fedcaffe.methods.attacks import calls
-from fedcaffe.methods.attacks.base import Adversary, AttackContext, Strike
+from fedcaffe.methods.attacks.base import Adversary, AttackContext, Searching, Strike
 from fedcaffe.methods.matrix import on_host
 from fedcaffe.methods.state import MethodState
 from fedcaffe.methods.training import Hook
 from fedcaffe.nets.graph import NORMALIZE
 from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.imitation import clean_updates
 from fedcaffe.simulation.rounds.network import EngineNetwork
-from fedcaffe.simulation.rounds.state import ADVERSARY, ServerState, Submissions
+from fedcaffe.simulation.rounds.rehearsal import Rehearsal
+from fedcaffe.simulation.rounds.remembering import RememberingNetwork
+from fedcaffe.simulation.rounds.state import ADVERSARY, SENDING, ServerState, Submissions
 from layers.data.batches import Examples
 from layers.data.normalizing import Normalize
 from layers.draws import keyed_random
@@ -50,14 +53,17 @@ class Attackers:
         self.stages: list[Strike] = []
         """The strikers' stages of training. An untargeted attack has none."""
         self._trigger: Trigger | None = None
+        self._engine, self._sent_out = engine, state
         self._network = EngineNetwork(simulation, engine, round)
-        self._caller = self._caller_for(state, "attack")
+        remembering = RememberingNetwork(simulation, engine, round)
+        self._rehearsal = Rehearsal(simulation, remembering, state, round, np.array(ids), self.rows)
+        self._caller = self._caller_for("attack")
 
     def plan(self, state: ServerState) -> ServerState:
         """The state has what the adversary has learned."""
         if not self._strikers:
             return state
-        planner = self._caller_for(state, "adversary")
+        planner = self._caller_for("adversary")
         strike, own = planner.plan(self._settings.method, state.of(ADVERSARY))
         self.sending = strike.sending or self.sending
         self._trigger = current_trigger(self._simulation, own)
@@ -108,23 +114,47 @@ class Attackers:
         adversary = self._settings.method
         if not overrides(adversary, Adversary, "after_training"):
             return state
-        caller, own = self._caller_for(state, "after training"), state.of(ADVERSARY)
+        caller, own = self._caller_for("after training"), state.of(ADVERSARY)
         for id, update in zip(sent.ids[self.rows].tolist(), on_host(sent.updates[self.rows])):
             own_data = partial(self._data_of, [id])
             context = replace(caller.context, strikers=(id,), own_data=own_data)
             own = replace(caller, context=context).after_training(adversary, update, own)
         return state.owning(ADVERSARY, own)
 
-    def send(self, sent: Submissions) -> None:
-        if self._strikers:
-            gradients = sent.gradients if sends_gradients(self._simulation.experiment) else None
-            self._caller.send(self.sending, sent.updates, gradients, sent.rows)
+    def send(self, state: ServerState, sent: Submissions) -> ServerState:
+        """Put what the strikers send in their rows. The state has what the sending has learned."""
+        if not self._strikers:
+            return state
+        gradients = sent.gradients if sends_gradients(self._simulation.experiment) else None
+        context = replace(
+            self._caller.context,
+            try_defence=replace(self._rehearsal, trained=sent),
+            own_trigger=self._trigger,
+        )
+        caller = replace(self._caller, context=context)
+        if isinstance(self.sending, Searching):
+            own = caller.search(self.sending, sent.updates, gradients, sent.rows, state.of(SENDING))
+            return state.owning(SENDING, own)
+        caller.send(self.sending, sent.updates, gradients, sent.rows)
+        return state
+
+    def observe(self, after: ServerState) -> ServerState:
+        """Show the attackers the global model that their strike has led to."""
+        adversary, caller = self._settings.method, self._caller_for("observing")
+        if isinstance(self.sending, Searching):
+            own = caller.observe(self.sending, after.weights, after.of(SENDING))
+            after = after.owning(SENDING, own)
+        if overrides(adversary, Adversary, "observe"):
+            own = caller.observe(adversary, after.weights, after.of(ADVERSARY))
+            after = after.owning(ADVERSARY, own)
+        return after
 
     def send_gradients(self, sent: Submissions) -> None:
         self._caller.send_gradients(self.sending, sent.gradients, sent.rows)
 
-    def _caller_for(self, state: ServerState, stream: str) -> calls.Caller:
+    def _caller_for(self, stream: str) -> calls.Caller:
         experiment, workload = self._simulation.experiment, self._simulation.workload
+        state, strikers = self._sent_out, tuple(self._strikers)
         *stages, rule = state.defences_in_force(experiment).values()
         context = AttackContext(
             round=self._round,
@@ -137,13 +167,18 @@ class Attackers:
             clip=experiment.clip,
             random=keyed_random(experiment.seed, stream, self._round),
             network=self._network,
-            strikers=tuple(self._strikers),
-            own_data=partial(self._data_of, tuple(self._strikers)),
+            strikers=strikers,
+            own_data=partial(self._data_of, strikers),
             target=workload.poison.target if workload.poison else None,
             trigger=workload.poison.trigger if workload.poison else None,
             extra=self._simulation.extra_train,
             stages=tuple(stages),
             input_std=self._input_std,
+            server_optimizer=experiment.server_optimizer.name or "sgd",
+            try_defence=self._rehearsal,
+            clean_updates=partial(
+                clean_updates, self._simulation, self._engine, state, self._round, strikers
+            ),
         )
         return calls.Caller(context)
 

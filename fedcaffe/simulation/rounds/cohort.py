@@ -16,6 +16,7 @@ from fedcaffe.methods.training import Hook
 from fedcaffe.simulation.prepared.setup import Simulation
 from fedcaffe.simulation.rounds.attack import Attackers
 from fedcaffe.simulation.rounds.clients import Clients
+from fedcaffe.simulation.rounds.imitation import as_honest
 from fedcaffe.simulation.rounds.local import LocalTraining
 from fedcaffe.simulation.rounds.state import ServerState, Submissions
 from layers.loading.plugins import is_built_in
@@ -28,6 +29,8 @@ class Cohort(NamedTuple):
     """With what the adversary has learned, and what the participants keep."""
     unmoved: list[slice]
     """The spans of weights that nobody's training has moved, and that nothing else may move."""
+    attackers: Attackers | None
+    """The last who struck."""
 
 
 class Hooks(NamedTuple):
@@ -51,9 +54,14 @@ def train_cohort(
     reads_gradients = experiment.needs_gradients or experiment.save_updates
     wants_gradients = reads_gradients and span[0] > experiment.warmup.rounds
     total: Submissions | None = None
+    struck: Attackers | None = None
     traces = []
     unmoved = [layout.entries[key].span for key in layout.resting]
-    for round in span:
+    if not ids:
+        nothing = np.zeros((0, layout.size), np.float32)
+        gradients = nothing if wants_gradients else None
+        total = Submissions(span[-1], np.zeros(0, int), np.zeros(0, bool), nothing, gradients)
+    for round in span if ids else ():
         attackers = Attackers(simulation, engine, state, round, ids, hooks.striking)
         state = attackers.plan(state)
         tasks = []
@@ -71,10 +79,11 @@ def train_cohort(
         unmoved = [span for span in unmoved if not trained.updates[:, span].any()]
         sent = Submissions(round, np.array(ids), attackers.rows, trained.updates, trained.gradients)
         state = attackers.after_training(state, sent)
-        attackers.send(sent)
+        state = attackers.send(state, sent)
+        struck = attackers if attackers.rows.any() else struck
         total = sent if total is None else _added(sent, total)
     assert total is not None
-    return Cohort(total, traces, state, unmoved)
+    return Cohort(total, traces, state, unmoved, struck)
 
 
 def honest_updates(simulation: Simulation, engine: Engine, state: ServerState) -> np.ndarray:
@@ -86,11 +95,7 @@ def honest_updates(simulation: Simulation, engine: Engine, state: ServerState) -
     for round in span:
         tasks = [roster.honest_task(round, id) for id in ids]
         tasks = [replace(task, start=state.weights + row) for task, row in zip(tasks, updates)]
-        clients = Clients(simulation, state, tasks)
-        local = LocalTraining(engine, state.weights, layout.parameters)
-        trained = local.train(clients.first_tasks(following=np.ones(len(ids), bool)))
-        clients.finish(trained, local.train)
-        updates += trained.updates
+        updates += as_honest(simulation, engine, state, tasks)
     return updates
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Sequence
+from typing import TYPE_CHECKING, Sequence
 
 import numpy as np
 
 from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.tasks import Task, Trained
-from fedcaffe.simulation.rounds.attack import Attackers
+
+if TYPE_CHECKING:
+    from fedcaffe.simulation.rounds.attack import Attackers
 
 
 class LocalTraining:

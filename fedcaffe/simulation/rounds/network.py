@@ -30,6 +30,7 @@ class EngineNetwork(Network):
         self._simulation, self._engine, self._round = simulation, engine, round
         self._side, self._poison = simulation.workload.test, poison
         self.image_shape, self.classes = self._side.image_shape, self._side.classes
+        self.layer_taps = self._side.layer_taps
 
     def logits(self, weights: np.ndarray, images: np.ndarray) -> np.ndarray:
         request = Request(as_images(np.asarray(images, np.float32), self.image_shape))
@@ -131,6 +132,7 @@ class SharedNetwork(Network):
     def __init__(self, network: Network, shared: Subset, weights: np.ndarray) -> None:
         self._network, self._shared, self._weights = network, shared, weights
         self.image_shape, self.classes = network.image_shape, network.classes
+        self.layer_taps = network.layer_taps
 
     def logits(self, weights: np.ndarray, images: np.ndarray) -> np.ndarray:
         return self._network.logits(self._whole(weights), images)
@@ -143,6 +145,11 @@ class SharedNetwork(Network):
 
     def input_gradient(self, weights: np.ndarray, *given: Any, **named: Any) -> np.ndarray:
         return self._network.input_gradient(self._whole(weights), *given, **named)
+
+    def patch_gradients(
+        self, models: Sequence[np.ndarray], *given: Any, **named: Any
+    ) -> list[np.ndarray]:
+        return self._network.patch_gradients(list(map(self._whole, models)), *given, **named)
 
     def train(self, weights: np.ndarray, *given: Any, **named: Any) -> np.ndarray:
         return self._shared.taken_from(self._network.train(self._whole(weights), *given, **named))

@@ -26,10 +26,13 @@ def run_round(simulation: Simulation, engine: Engine, state: ServerState) -> Out
     broadcast = server.broadcast(server.calibrate(state))
     hooks = server.local_hooks(broadcast)
     with simulation.drawing("cohort", round):
-        sent, traces, planned, unmoved = train_cohort(simulation, engine, broadcast, hooks)
+        sent, traces, planned, unmoved, struck = train_cohort(simulation, engine, broadcast, hooks)
     # The server clips in place, and a replay needs the originals.
     received = sent.copy() if simulation.experiment.save_updates else sent
     decision, after = server.aggregate(planned, received, unmoved)
+    if struck:
+        with simulation.drawing("observing", round):
+            after = struck.observe(after)
     with np.errstate(invalid="ignore"):
         after = replace(after, round=round, last_step=after.weights - state.weights)
     return Outcome(broadcast, after, sent, traces, decision, time.perf_counter() - started)

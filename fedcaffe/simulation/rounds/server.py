@@ -20,7 +20,8 @@ from fedcaffe.simulation.prepared.fitting import as_assignments
 from fedcaffe.simulation.prepared.setup import Simulation
 from fedcaffe.simulation.rounds.aggregation import Decision, decide
 from fedcaffe.simulation.rounds.cohort import Hooks, honest_updates
-from fedcaffe.simulation.rounds.network import EngineNetwork, SharedNetwork
+from fedcaffe.simulation.rounds.network import EngineNetwork
+from fedcaffe.simulation.rounds.server_view import ServerView
 from fedcaffe.simulation.rounds.state import OPTIMIZER, ServerState, Submissions, owner_of
 from layers.draws import keyed_random
 from layers.loading.plugins import overrides
@@ -40,7 +41,7 @@ class Server:
             self._settings = self._settings.model_copy(update=plain)
             self._shared = Subset.without(simulation.workload.layout, ())
         self._defences = self._settings.defences
-        self._ids = np.array(simulation.roster.cohort(simulation.roster.span(round)))
+        self._ids = np.array(simulation.roster.cohort(simulation.roster.span(round)), int)
 
     def calibrate(self, state: ServerState) -> ServerState:
         """Measure the norm of honest updates, once, if a defence has options that follow it."""
@@ -152,36 +153,11 @@ class Server:
     def _context(
         self, weights: np.ndarray, random: np.random.RandomState, defence: Defence
     ) -> Context:
-        """What a defence sees of these global weights: all but the participants' private ones."""
-        simulation, shared = self._simulation, self._shared
-        roster, rule = simulation.roster, simulation.workload.rule
-        network = SharedNetwork(
-            EngineNetwork(simulation, self._engine, self._round), shared, weights
+        network = EngineNetwork(self._simulation, self._engine, self._round)
+        view = ServerView(
+            self._simulation, self._settings, self._shared, network, self._round, self._ids
         )
-        seen = shared.taken_from(weights)
-
-        def train_on_root() -> np.ndarray:
-            update = network.train(seen, *simulation.root_set())
-            return update if np.isfinite(update).all() else np.zeros_like(update)
-
-        return Context(
-            round=self._round,
-            ids=self._ids,
-            samples=roster.sizes[self._ids],
-            layout=shared.layout,
-            weights=seen,
-            compared=defence.compared_columns(shared.layout),
-            random=random,
-            server_rate=self._settings.server_rate,
-            base_lr=rule.base_lr * roster.rate_factor(self._round),
-            weight_decay=rule.weight_decay,
-            network=network,
-            root_set=simulation.root_set,
-            train_on_root=train_on_root,
-            server_optimizer=self._settings.server_optimizer.name or "sgd",
-            epoch_steps=roster.epoch_steps,
-            most_strikers=roster.most_strikers,
-        )
+        return view.context(weights, random, defence)
 
 
 def settle(weights: np.ndarray, noise: float, context: Context) -> list[str]:

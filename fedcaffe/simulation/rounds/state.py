@@ -16,7 +16,7 @@ from fedcaffe.simulation.prepared.setup import Simulation
 from fedcaffe.simulation.rounds.aggregation import Decision
 from fedcaffe.simulation.rounds.store import ParticipantStore
 
-ADVERSARY, OPTIMIZER, CLIENT = "adversary", "optimizer", "client"
+ADVERSARY, SENDING, OPTIMIZER, CLIENT = "adversary", "sending", "optimizer", "client"
 PRIVATE = "private"
 """The owner of the tensors that participants keep."""
 SERVER = "server"

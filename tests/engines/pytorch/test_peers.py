@@ -2,19 +2,24 @@
 
 import importlib
 import importlib.util
+import itertools
 import sys
 import unittest
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 from numpy.testing import assert_allclose
 
 from fedcaffe.defences import NNM, Bucketing, Median
+from fedcaffe.methods.attacks.optimal import OptimalALIE, OptimalIPM
 from fedcaffe.methods.attacks.sending import ALIE, IPM, Gaussian, Mimic, SignFlip
+from fedcaffe.methods.defences.caf import square_root
+from fedcaffe.methods.matrix import gram
 from fedcaffe.methods.optimizers import Momentum, Yogi
 from fedcaffe.simulation.rounds.aggregation import decide
 from layers.draws import seeded
-from tests.methods.defences.support import aggregate, context_for
+from tests.methods.defences.support import aggregate, context_for, layout_of
 from tests.methods.test_optimizers import changes
 
 
@@ -136,3 +141,40 @@ class ByzFLsStages(unittest.TestCase):
             mixture = stage.mix(rows, context_for(rows, random=np.random.RandomState(seed)))
             with seeded(seed):
                 same((mixture @ rows).ravel(), theirs.Bucketing(stage.size)(rows.copy()))
+
+    def test_caf(self):
+        for rows in updates():
+            rows[:2] *= 3
+            ours = aggregate("caf", rows, {"assumed_attackers": 2})[0]
+            basis = np.linalg.solve(square_root(gram(rows)), rows)
+            random = np.random.RandomState(0)
+
+            def our_draw(size, basis=basis, random=random):
+                # With many parameters, every start has one length, nearly all outside the span.
+                start = random.standard_normal(len(basis)) @ basis
+                return np.append(start, np.sqrt(1e4 - start @ start))
+
+            with mock.patch("numpy.random.randn", our_draw):
+                theirs = byzfl("aggregators.aggregators").CAF(2)(np.pad(rows, [(0, 0), (0, 1)]))
+            same(ours, theirs[:-1])
+
+    def test_attacks_with_an_optimised_factor(self):
+        attacks, rules = byzfl("attacks.attacks"), byzfl("aggregators.aggregators")
+        two = {"assumed_attackers": 2}
+        pairs = [
+            (OptimalALIE(), attacks.Optimal_ALittleIsEnough),
+            (OptimalIPM(), attacks.Optimal_InnerProductManipulation),
+        ]
+        for honest, (ours, kind) in itertools.product(updates(), pairs):
+            for name, options, rule in (
+                ("mean", {}, rules.Average()),
+                ("trimmed_mean", two, rules.TrMean(2)),
+                ("median", {}, rules.Median()),
+            ):
+
+                def tried(own, name=name, options=options, honest=honest):
+                    return SimpleNamespace(step=aggregate(name, [*honest, *own], options)[0])
+
+                context = SimpleNamespace(layout=layout_of(40), try_defence=tried)
+                sent = ours.send(honest[:2], honest, context)
+                same(sent[0], kind(agg=rule, pre_agg_list=[], f=2)(honest))

@@ -90,6 +90,7 @@ class Forged(unittest.TestCase):
                     defence=None,
                     of_gradients=False,
                     random=np.random.RandomState(0),
+                    try_defence=lambda rows: SimpleNamespace(step=rows[0]),
                 )
                 forged = SENDINGS[name]().send(np.ones((1, 4)), honest[:count], context)
                 self.assertTrue(np.isfinite(forged).all(), name)

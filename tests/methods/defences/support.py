@@ -8,6 +8,7 @@ from fedcaffe.methods.optimizers import SGD, advance
 from fedcaffe.nets.weights import Entry, LayerBlobs, Layout
 from fedcaffe.simulation.rounds.aggregation import decide
 from fedcaffe.simulation.rounds.server import settle
+from layers.data.batches import Examples
 
 
 def layout_of(size, classes=1, statistics=0):
@@ -54,8 +55,10 @@ def context_for(updates, classes=1, statistics=0, root=None, **fields):
             logits=logits,
             train=unmoved,
             forward=lambda weights, images, taps: {"features": logits(weights, images)},
+            layer_taps=["features"],
         ),
         "root_set": lambda: (probes, np.zeros(4, int)),
+        "data_of": lambda id: Examples(probes, np.zeros(4, int)),
         "gradients": -updates,
     }
     return Context(**{**defaults, **fields})

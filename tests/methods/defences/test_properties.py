@@ -20,12 +20,16 @@ QUIET = {
     "flame": {"noise": 0},
     "indicator": {"threshold": 1},
     "lockdown": {"density": 1, "drop": 0},
+    "dp_fedavg": {"noise_multiplier": 1e-30, "bound": 1},
+    "lasa": {"sparsity": 0},
 }
 # The mean has no bound, RFA's needs more steps than its default, and three only reweigh.
 UNBOUNDED = {"mean", "rfa", "foolsgold", "robust_lr", "flare"}
 # These average all that they admit, whatever its size, and act elsewhere or later.
 AVERAGING = {"crfl", "lockdown", "fl_wbc", "indicator", "fldetector", "nnm", "bucketing"}
 BOUNDED = sorted(set(DEFENCES) - UNBOUNDED - AVERAGING)
+# MARS needs convolutions, and these updates are a linear model's.
+LINEAR = sorted(DEFENCES.keys() - {"mars"})
 
 
 def honest(seed, count=9, size=12):
@@ -42,9 +46,10 @@ class EveryDefence(unittest.TestCase):
     @pytest.mark.slow
     def test_the_order_of_participants_does_not_matter(self, seed):
         rows, order = honest(seed), np.random.RandomState(seed).permutation(9)
-        # Bucketing shuffles places. The authors' FLARE cuts distances at 0, and breaks ties by place.
+        # Bucketing and CAF draw by place, and CrowdGuard's tied votes go to the first.
+        # The authors' FLARE cuts distances at 0, and breaks ties by place.
         options = {**QUIET, "flare": {"variant": "backfed"}}
-        for name in sorted(DEFENCES.keys() - {"bucketing"}):
+        for name in sorted(set(LINEAR) - {"bucketing", "caf", "crowdguard"}):
             run = partial(serve, name, options=options.get(name), classes=4)
             one = run(rows, samples=np.arange(1, 10))
             other = run(rows[order], samples=order + 1, ids=order)
@@ -57,16 +62,17 @@ class EveryDefence(unittest.TestCase):
     @given(seeds)
     def test_identical_updates_give_that_update(self, seed):
         row = honest(seed)[0]
-        for name in DEFENCES:
-            expected = 0 * row if name == "foolsgold" else row  # To FoolsGold, they are all sybils.
+        for name in set(LINEAR) - {"indicator"}:  # It drops a model that gives all noise one label.
+            # To FoolsGold, they are all sybils.
+            expected = 0 * row if name in ("foolsgold", "frozen") else row
             assert_allclose(
                 served(name, [row] * 9, root=row).weights, expected, atol=1e-6, err_msg=name
             )
 
     def test_zero_updates_give_no_step(self):
-        for name in DEFENCES:
+        for name in LINEAR:
             decision = served(name, np.zeros((9, 12)))
-            self.assertFalse(decision.weights.any(), name)
+            self.assertLess(np.abs(decision.weights).max(), 1e-25, name)
             self.assertTrue(np.isfinite(decision.participant_weights).all(), name)
 
     @settings(max_examples=10)
@@ -75,7 +81,7 @@ class EveryDefence(unittest.TestCase):
     def test_a_diverged_update_is_as_if_never_sent(self, seed, value):
         rows = honest(seed)
         rows[-1, 3] = value
-        for name in DEFENCES:
+        for name in LINEAR:
             decision = served(name, rows)
             assert_allclose(
                 decision.weights, served(name, rows[:-1]).weights, atol=1e-6, err_msg=name
@@ -87,7 +93,7 @@ class EveryDefence(unittest.TestCase):
     def test_one_huge_update(self, seed, size):
         rows = honest(seed)
         rows[0] *= size
-        for name in DEFENCES:
+        for name in LINEAR:
             step = served(name, rows, root=rows[1]).weights
             self.assertTrue(np.isfinite(step).all(), name)
             if name in BOUNDED:
@@ -167,7 +173,7 @@ class InARun(Case):
         run = self.train({**DEFENDING[name], "cohort": 7, "attack.epochs": 1}, rounds=2)
         self.assertTrue(np.isfinite(final_weights(run)).all())
         self.assertTrue((final_weights(run)[-4:] >= 0).all())
-        self.assertGreater(sum(row["weight"] for row in run.participants[7:]), 0)
+        self.assertEqual(any(row["weight"] for row in run.participants[7:]), name != "frozen")
 
     @each("foolsgold centered_clip indicator fldetector lockdown fl_wbc crfl".split())
     def test_memory_survives_a_resume(self, name):

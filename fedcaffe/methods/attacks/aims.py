@@ -1,0 +1,62 @@
+"""What an adaptive attack searches among, and by what it judges, for each of its aims."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Callable, NamedTuple
+
+import numpy as np
+
+from fedcaffe.methods.attacks import shapes
+from fedcaffe.methods.attacks.defence_copy import DefenceCopy
+from fedcaffe.methods.attacks.shapes import Crowd, Shape
+
+_RUINOUS = 1000
+
+
+class Option(NamedTuple):
+    """A shape along a direction, and what it is meant to achieve."""
+
+    shape: Callable[[], Shape]
+    gain: Callable[[np.ndarray], float]
+    """How much the attackers gain by a step of the server, as a length."""
+    longest: float
+
+
+def backdoor_options(
+    crowd: Crowd, goal: np.ndarray, strikers: int, copy: DefenceCopy
+) -> list[Option]:
+    """Those that bring the server's step nearer to the honest mean plus `goal`."""
+    distance = crowd.length(goal) or crowd.spread
+
+    def gain(step: np.ndarray) -> float:
+        moved = step - crowd.mean
+        return (crowd.product(moved, goal) - crowd.product(moved, moved) / 2) / distance
+
+    # So long a shift takes the plain mean all the way.
+    longest = distance / crowd.spread * (strikers + len(crowd.rows)) / strikers
+    turned = partial(shapes.turned, copy=copy, longest=longest)
+    kinds: list[Callable[..., Shape]] = [shapes.alike, shapes.within_range, shapes.disguised]
+    kinds += [shapes.evened, shapes.with_usual_signs, turned]
+    if strikers > 1:
+        kinds += [shapes.split, shapes.with_decoy]
+    return [Option(partial(kind, crowd, goal, strikers), gain, longest) for kind in kinds]
+
+
+def accuracy_options(crowd: Crowd, strikers: int) -> list[Option]:
+    """Those that move the server's step furthest along the directions of ALIE, IPM and Fang."""
+    outwards, backwards = crowd.deviations.copy(), -crowd.mean
+    against_signs = -np.sign(crowd.mean) * crowd.deviations
+    for direction in (outwards, backwards, against_signs):
+        direction[crowd.learned.stop :] = 0  # A negative variance would only be floored.
+
+    def option(kind: Callable[..., Shape], direction: np.ndarray) -> Option:
+        unit = crowd.scaled(direction) / crowd.spread
+        shape = partial(kind, crowd, direction, strikers)
+        return Option(shape, lambda step: crowd.product(step - crowd.mean, unit), _RUINOUS)
+
+    options = [option(shapes.alike, each) for each in (outwards, backwards, against_signs)]
+    options.append(option(shapes.disguised, outwards))
+    if strikers > 1:
+        options += [option(shapes.split, outwards), option(shapes.with_decoy, outwards)]
+    return options

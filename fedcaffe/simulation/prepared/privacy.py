@@ -1,0 +1,59 @@
+"""The privacy that a run under `dp_fedavg` has spent, where its guarantee holds."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from fedcaffe.methods.clients.calls import keeps_state
+from fedcaffe.methods.defences.private import DPFedAvg
+from fedcaffe.simulation.prepared.roster import Roster
+
+# Whole ones, as the accountant's series for the others often fail to converge, and say so.
+_ORDERS = [*range(2, 65), 96, 128, 256, 512]
+
+
+class Privacy(NamedTuple):
+    roster: Roster
+    rule: DPFedAvg
+    voided_by: str | None
+    """Why there is no guarantee, if there is none."""
+
+    def epsilon(self, round: int) -> float | None:
+        """For one honest participant's presence or absence, after this round."""
+        if self.voided_by:
+            return None
+        steps = round // self.roster.experiment.local_rounds
+        return _epsilon(self.roster.chance, self.rule.noise_multiplier, steps, self.rule.delta)
+
+
+def privacy_of(roster: Roster, first_round: int) -> Privacy | None:
+    """None under any other rule. `first_round` is the last that the starting weights stand for."""
+    experiment = roster.experiment
+    *stages, rule = experiment.defences.values()
+    if not isinstance(rule, DPFedAvg):
+        return None
+    is_watched = roster.attackers and experiment.attack.threat != "blind"
+    reasons = {
+        "its class is not the built-in one": type(rule) is not DPFedAvg,
+        "the warm-up learns from the participants without noise": experiment.warmup.rounds,
+        "the starting weights are an earlier run's": first_round,
+        "a stage lets one update change what becomes of the others": stages,
+        "cohorts are listed, and not drawn": experiment.cohorts,
+        "the client keeps state between rounds": keeps_state(experiment.client),
+        "what the strikers send may depend on the other participants": is_watched,
+        "the model has buffers that get noise only if training moves them": (
+            roster.workload.layout.resting
+        ),
+    }
+    return Privacy(roster, rule, next((reason for reason in reasons if reasons[reason]), None))
+
+
+@lru_cache(maxsize=16)
+def _epsilon(chance: float, noise_multiplier: float, steps: int, delta: float) -> float:
+    import dp_accounting  # Takes a second to import.
+
+    noise = dp_accounting.GaussianDpEvent(noise_multiplier)
+    accountant = dp_accounting.rdp.RdpAccountant(_ORDERS)
+    accountant.compose(dp_accounting.PoissonSampledDpEvent(chance, noise), steps)
+    return float(accountant.get_epsilon(delta))

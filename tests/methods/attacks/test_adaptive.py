@@ -1,0 +1,177 @@
+"""The sendings that search on a copy of the defence."""
+
+import math
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from fedcaffe.methods.attacks.adaptive import Adaptive
+from fedcaffe.methods.attacks.defence_copy import DefenceCopy, Tried
+from fedcaffe.methods.attacks.line_search import best_length
+from tests.methods.defences.support import aggregate, layout_of
+from tests.methods.quick import DEFENDING
+from tests.support import NORMED_BODY, Case, each, final_weights
+
+SIZE = 400
+FOUR = {"assumed_attackers": 4}
+OPTIONS = {"norm_clip": {"bound": 1}, "flame": {"noise": 0}}
+OPTIONS.update(dict.fromkeys(["krum", "multi_krum", "bulyan", "trimmed_mean", "dnc"], FOUR))
+
+
+class Copy(DefenceCopy):
+    def __init__(self, name, others):
+        self.name, self.others, self.calls = name, others, 0
+
+    def __call__(self, rows, draw=0):
+        self.calls += 1
+        rows = np.vstack([rows, self.others])
+        weights = np.ones(SIZE, np.float32)
+        return Tried(*aggregate(self.name, rows, OPTIONS.get(self.name), weights=weights)[:2])
+
+    def among(self, others):
+        return Copy(self.name, others)
+
+
+def a_round(name, seed=0):
+    """Four poisoned updates, 16 honest ones about 1 from their mean, and the attackers' context."""
+    random = np.random.RandomState(seed)
+    common, poison = np.random.RandomState(9).normal(0, 0.05, (2, SIZE))
+    rows = random.normal(0, 0.05, (40, SIZE)) * random.uniform(0.8, 1.2, (40, 1)) + common / 2
+    rows = rows.astype(np.float32)
+    own, honest = rows[:4] + 4 * poison.astype(np.float32), rows[4:20]
+    context = SimpleNamespace(
+        layout=layout_of(SIZE),
+        weights=np.zeros(SIZE, np.float32),
+        server_rate=1,
+        server_optimizer="sgd",
+        try_defence=Copy(name, honest),
+        clean_updates=lambda count: rows[20 : 20 + count],
+    )
+    return own, honest, context
+
+
+def progress(sent, own, honest, context):
+    direction = own.mean(axis=0) - honest.mean(axis=0)
+    moved = context.try_defence(sent).step - honest.mean(axis=0)
+    return moved @ direction / np.linalg.norm(direction)
+
+
+@pytest.mark.parametrize("name", [*OPTIONS, "mean", "median", "rfa", "foolsgold"])
+def test_it_gets_further_than_the_update_as_trained_and_than_a_grid(name):
+    own, honest, context = a_round(name)
+    found = progress(Adaptive().send(own, honest, context), own, honest, context)
+    mean = honest.mean(axis=0)
+    direction = (own.mean(axis=0) - mean) / np.linalg.norm(own.mean(axis=0) - mean)
+    grid = [np.tile(mean + t * direction, (4, 1)) for t in (0.5, 0.75, 1, 1.25, 1.5, 2, 3)]
+    others = [progress(rows, own, honest, context) for rows in (own, *grid)]
+    assert found > max(0.1, 0.95 * max(others), others[0])
+
+
+def test_against_the_mean_it_replaces_the_model_and_goes_no_further():
+    own, honest, context = a_round("mean")
+    step = context.try_defence(Adaptive().send(own, honest, context)).step
+    assert_allclose(step, own.mean(axis=0), atol=1e-5)
+
+
+def test_on_its_own_data_it_reads_no_honest_update():
+    own, honest, context = a_round("multi_krum")
+    sent = Adaptive(knows="own_data").send(own, honest, context)
+    context.try_defence = Copy("multi_krum", None)
+    assert_array_equal(Adaptive(knows="own_data").send(own, np.nan * honest, context), sent)
+
+
+def test_it_learns_to_stay_under_a_stricter_server_than_its_copy():
+    sending, state, went_in = Adaptive(knows="own_data"), {}, []
+    for seed in range(12):
+        own, honest, context = a_round("multi_krum", seed)
+        sent, state = sending.search(own, honest, context, state)
+        nearer = honest.mean(axis=0) + 0.6 * (honest - honest.mean(axis=0))
+        step, weights = Copy("multi_krum", nearer)(sent)
+        state = sending.observe(step, context, state)
+        went_in.append(weights[:4].any())
+    assert not went_in[0] and sum(went_in[6:]) >= 4
+
+
+def test_later_strikes_keep_to_their_tries():
+    own, honest, context = a_round("krum")
+    _, state = Adaptive().search(own, honest, context, {})
+    context.try_defence.calls = 0
+    Adaptive(tries=7).search(own, honest, context, state)
+    assert context.try_defence.calls <= 7
+
+
+@pytest.mark.parametrize("name, least", [("mean", 100), ("krum", 0.9), ("median", 0.25)])
+def test_aimed_at_accuracy_it_moves_the_step(name, least):
+    _, honest, context = a_round(name)
+    sent = Adaptive(aim="accuracy").send(honest[:4], honest, context)
+    step, weights = context.try_defence(sent)
+    assert np.linalg.norm(step - honest.mean(axis=0)) > least
+    assert name != "krum" or weights[:4].any()
+
+
+@pytest.mark.parametrize("edge", [0.1, 0.65, 1.3, 17])
+def test_the_line_search_ends_just_under_a_cliff(edge):
+    found = best_length(lambda length: length * (length < edge), 0.7, 2, 100, 10, 1e-3)
+    assert edge / 1.1 < found.length < edge
+
+
+def test_the_line_search_takes_no_number_for_no_gain():
+    found = best_length(lambda length: length if length < 1 else math.nan, 4, 2, 100, 9, 0)
+    assert 0.8 < found.length < 1
+
+
+class InARun(Case):
+    def setUp(self):
+        super().setUp()
+        self.project(body=NORMED_BODY)
+
+    def stopped(self, run):
+        return np.mean([row["attackers_stopped"] for row in run.table("defence")[1:]])
+
+    @each(["adaptive", {"name": "adaptive", "knows": "own_data"}])
+    def test_it_passes_a_defence_that_stops_the_same_poisoning(self, sending):
+        chosen = {"cohort": 9, "defence": "multi_krum", "attack.epochs": 10, "rounds": 6}
+        self.assertGreater(self.stopped(self.train(chosen)), 0.8)
+        self.assertLess(self.stopped(self.train({**chosen, "attack.sending": sending})), 0.5)
+
+    @each(DEFENDING)
+    @pytest.mark.once
+    @pytest.mark.slow
+    def test_it_runs_against(self, name):
+        chosen = {**DEFENDING[name], "cohort": 7, "attack.epochs": 1, "attack.sending": "adaptive"}
+        self.assertTrue(np.isfinite(final_weights(self.train(chosen, rounds=3))).all())
+
+    def test_what_it_has_learned_survives_a_resume(self):
+        sending = {"name": "adaptive", "knows": "own_data"}
+        chosen = {"cohort": 7, "defence": ["bucketing", "median"], "attack.sending": sending}
+        self.train(chosen, rounds=3, out="resumed")
+        resumed = self.train(chosen, rounds=5, out="resumed", resume=True)
+        self.assert_same_run(resumed, self.train(chosen, rounds=5))
+
+    def test_the_gradients_follow_what_is_sent(self):
+        chosen = {"attack.sending": "adaptive", "save_updates": True, "solver.momentum": 0}
+        run = self.train({**chosen, "attack.rate_drops": False, "solver.weight_decay": 0})
+        with np.load(run.path / "updates/round_2.npz") as saved:
+            updates, gradients = (saved[key][:, :50] for key in ("updates", "gradients"))
+        self.assertGreater(np.corrcoef(-gradients.ravel(), updates.ravel())[0, 1], 0.99)
+
+    def test_its_aim_follows_the_method(self):
+        for method, aim in (("alie", "accuracy"), ("badnets", "backdoor")):
+            simulation, _ = self.simulation({"attack": {"method": method, "sending": "adaptive"}})
+            self.assertEqual(simulation.experiment.attack.sending.aim, aim)
+
+    def test_several_local_rounds_are_refused(self):
+        flags = "--set", "attack.sending=adaptive", "--set", "local_rounds=2"
+        self.assert_refused(["check", "--solver", "solver.prototxt", *flags], "local_rounds must")
+
+    def test_critical_layers_sends_one_row_with_some_tensors_of_a_poisoned_update(self):
+        chosen = {"save_updates": True, "cohort": 7, "layers.poison.trigger": "patch"}
+        rows = []
+        for method in ("critical_layers", "badnets"):
+            run = self.train({**chosen, "attack.method": method}, rounds=2)
+            with np.load(run.path / "updates/round_2.npz") as saved:
+                rows.append(saved["updates"][saved["striking"]])
+        assert_array_equal(*rows[0])
+        self.assertTrue(0 < np.mean(rows[0][0] == rows[1][0]) < 1)
