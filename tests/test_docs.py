@@ -109,6 +109,13 @@ class Manual(Case):
 
     @pytest.mark.once
     @pytest.mark.slow
+    def test_adaptive_attacks(self):
+        self.follow("docs/adaptive.md")
+        rows = fedcaffe.Run("runs/informed").participants
+        self.assertTrue(any(row["weight"] for row in rows if row["attacker"]))
+
+    @pytest.mark.once
+    @pytest.mark.slow
     def test_experiments(self):
         self.follow("docs/experiments.md")
         self.assertEqual(len(fedcaffe.Run("runs/first").metrics), 4)

@@ -87,7 +87,10 @@ def _parser() -> argparse.ArgumentParser:
     add("file", nargs="?", help="a table of defences against attacks; default: the standard one")
     several = {"metavar": "NAME", "action": "append", "default": []}
     add("--defence", **several, help="run only this: an entry, a name or module:Class; repeatable")
-    add("--attack", **several, help="the same for an attack")
+    add("--attack", **several, help="the same for an attack; with --defence, only where they meet")
+    add("--name", **several, help="what the report calls each --defence, or each --attack")
+    add("--vary", metavar="KEY=[VALUES]", help="run the defence under each value of a setting")
+    add("--baseline", **several, help="a defence to run beside it, under --vary; repeatable")
     add = command(commands.report, "--out")
     add("runs", nargs="+", metavar="RUN", help="run folders, or folders of them")
     flags = "--solver --params --engine --gpu --workers --data --set --trust-code"

@@ -23,6 +23,7 @@ from fedcaffe.launch.sweeps.stored import MARK, RANK_MARK
 from fedcaffe.nets import resnet as resnets
 from fedcaffe.nets.spec import require
 from fedcaffe.ranking import rank as ranking
+from fedcaffe.ranking.request import label_of
 from fedcaffe.runs.files import csv_bytes, default_folder, is_vacant, write_atomically
 from fedcaffe.runs.reader import Run
 from fedcaffe.simulation.prepared.setup import Simulation, prepare
@@ -111,7 +112,9 @@ def rank(options: Namespace) -> None:
     arguments = _arguments(options)
     for axis in ("defence", "attack"):
         methods = [_method(text, axis) for text in arguments[axis]]
-        arguments[axis] = {ranking.label_of(method): method for method in methods}
+        arguments[axis] = {label_of(method): method for method in methods}
+    arguments["baselines"] = [_method(text, "baseline") for text in arguments.pop("baseline")]
+    arguments["vary"] = parse_assignments([options.vary], "--vary") if options.vary else None
     ranking.rank(**arguments)
 
 

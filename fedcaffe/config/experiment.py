@@ -145,6 +145,8 @@ class Evaluation(Settings):
     """Measure each part of the trigger, beside the whole."""
     images: Optional[PositiveInt] = None
     """Use this many test images, evenly spaced, in place of all."""
+    average: PositiveInt = 1
+    """Reports give accuracy as the mean of those measured in the attack's last so many rounds."""
 
 
 class ExperimentSettings(Settings):

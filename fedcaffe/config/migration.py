@@ -35,6 +35,7 @@ Info = Mapping[str, Any]
 
 # Flat settings that a folder may lack, at the values that it then ran with.
 _IMPLIED: dict[str, Any] = {
+    "evaluation.average": 1,
     "attack.momentum_drops": False,
     "kernels": False,
     "cohorts": {},

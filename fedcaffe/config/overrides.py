@@ -40,14 +40,14 @@ _OVERRIDING = {
 }
 
 
-def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+def parse_assignments(assignments: Iterable[str], flag: str = "--set") -> dict[str, Any]:
     """`dotted.key=value` flags as a mapping. Values are YAML."""
     parsed = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not (equals and key.strip()):
-            raise InputError(f"--set {assignment}: expected dotted.key=value")
-        parsed[key.strip()] = parse_yaml(value, f"--set {key}")
+            raise InputError(f"{flag} {assignment}: expected dotted.key=value")
+        parsed[key.strip()] = parse_yaml(value, f"{flag} {key}")
     return parsed
 
 

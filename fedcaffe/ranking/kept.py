@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Any, Mapping, Optional, Sequence
 
 from fedcaffe.config.overrides import as_flags
 from fedcaffe.launch.sweeps.grid import AXES, Cell
-from fedcaffe.ranking.results import AttackKind, Result, add_result, read_results, run_of
+from fedcaffe.ranking.entries import Attack
+from fedcaffe.ranking.results import Result, add_result, read_results, run_of
 from fedcaffe.ranking.standings import Standings
 from fedcaffe.ranking.table import RankingTable
 
@@ -23,7 +25,10 @@ class KeptResult(Result):
     """The `entry_digest` of that method, which covers its settings and its code."""
     opponent: str
     """The same for the table's entry that it met."""
-    kind: AttackKind
+    attack_entry: str
+    """The `Attack` that it is, or that it met, as JSON."""
+    name: Optional[str] = None
+    """What the report called the user's method."""
 
 
 class KeptCells:
@@ -48,7 +53,8 @@ class KeptCells:
             options=" ".join(as_flags(settings)[1::2]) or None,
             variant=table.entry_digest(self._axis, labels[self._axis]),
             opponent=table.entry_digest(self._other, labels[self._other]),
-            kind=table.definitions[cell.labels].kind,
+            attack_entry=json.dumps(table.definitions[cell.labels].attack._asdict()),
+            name=table.grid.file.names.get(labels[self._axis]),
         )
         add_result(self.path, kept)
 
@@ -73,7 +79,8 @@ class KeptCells:
     def _with_variant(self, standings: Standings, results: Sequence[KeptResult]) -> Standings:
         table, first = self._table, results[0]
         taken = standings.defences if self._axis == "defence" else list(standings.attacks)
-        label = _free_label(f"{getattr(first, self._axis)} {first.options or ''}".strip(), taken)
+        described = f"{getattr(first, self._axis)} {first.options or ''}".strip()
+        label = _free_label(first.name or described, [*taken, *map(standings.name, taken)])
         by_run = {(each.opponent, each.seed): each for each in results}
         cells = {}
         for other in table.labels(self._other):
@@ -91,7 +98,8 @@ class KeptCells:
         )
         if self._axis == "defence":
             return replace(standings, defences=[*standings.defences, label])
-        return replace(standings, attacks={**standings.attacks, label: first.kind})
+        attack = Attack(**json.loads(first.attack_entry))
+        return replace(standings, attacks={**standings.attacks, label: attack})
 
 
 def _belongs(result: KeptResult, variant: Sequence[KeptResult]) -> bool:

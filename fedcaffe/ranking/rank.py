@@ -4,55 +4,44 @@ from __future__ import annotations
 
 import json
 import logging
-import re
-import shlex
-from contextlib import nullcontext
+import textwrap
 from pathlib import Path
-from typing import Any, ContextManager, Mapping, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Sequence
 
 from tabulate import tabulate
 
 from fedcaffe.config import presets
-from fedcaffe.config.formats import is_run
-from fedcaffe.config.from_python import plain
-from fedcaffe.config.overrides import as_flags, flattened, nested
 from fedcaffe.config.project import Data, data_name
 from fedcaffe.engines.engine import choose_kind, parse_gpus
-from fedcaffe.launch.sweeps.grid import AXES, Cell, read_sweep
+from fedcaffe.launch.sweeps.grid import folder_name, read_sweep, value_label
 from fedcaffe.launch.sweeps.stored import MARK, RANK_MARK
-from fedcaffe.launch.sweeps.sweep import Means, finished, require_no_failures
+from fedcaffe.launch.sweeps.sweep import Means, require_no_failures
 from fedcaffe.nets.spec import require
+from fedcaffe.ranking.filling import Filled, Filler
 from fedcaffe.ranking.kept import KeptCells
-from fedcaffe.ranking.results import Result, add_result
-from fedcaffe.ranking.standings import Standings
+from fedcaffe.ranking.request import Joined, Request, label_of, labelled
 from fedcaffe.ranking.table import RankingTable
-from fedcaffe.ranking.warmups import Warmups
 from fedcaffe.runs.files import default_folder, is_vacant, locked, write_atomically
-from fedcaffe.runs.reader import Run
 from fedcaffe.runs.similar_messages import grouped
 from layers.data import datasets
 from layers.user_code.trust import trusting
+
+if TYPE_CHECKING:
+    from fedcaffe.ranking.report import Report
 
 log = logging.getLogger("fedcaffe")
 
 STANDARD = presets.FOLDER / "sweeps" / "standard.yaml"
 _RUNS = "sweep"
-# Who attacks, when, and with what aim are the table's to say.
-_OWN_SETTINGS = {
-    "defence": r"defence\.(?!name$).*|clip|noise|(client|repair)(\..*)?",
-    "attack": (
-        r"attack\.method\.(?!name$).*"
-        r"|attack\.(defaults|whole_trigger|rate|epochs|rate_drops|momentum_drops|extra_data)"
-        r"|(attack\.(training|sending)|layers\.[^.]+\.(trigger|per_batch))(\..*)?"
-    ),
-}
+_LINE = 100
 
 
 class Ranking(NamedTuple):
     path: Path
     """The folder that has `report.html`."""
     rows: list[dict[str, str]]
-    """The ranking's table, as the report shows it."""
+    """The report's first table, with each defence under its label."""
+    verdict: str
 
 
 def rank(
@@ -60,6 +49,9 @@ def rank(
     *,
     defence: Any = None,
     attack: Any = None,
+    name: str | Sequence[str] | None = None,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    baselines: Sequence[Any] = (),
     seeds: Sequence[int] | None = None,
     engine: str = "auto",
     gpu: str | int | Sequence[int] | None = None,
@@ -75,143 +67,121 @@ def rank(
 
     `defence` is that setting: a name, a class, an instance, or a list of stages and a rule.
     `attack` is `attack.method`. For several, give a dict from each one's label to it.
-    With neither, it runs what the table lacks, and stores the results beside the table's file.
+    With both, it runs only where they meet. With neither, it runs what the table lacks, and stores
+    the results beside the table's file.
+    `vary`, such as `{"layers.data.alpha": [0.2, 0.9]}`, runs the defence and the `baselines` under
+    each value of one setting.
     """
-    require(not (defence and attack), "give either --defence or --attack")
-    axis, settings = "attack" if attack else "defence", plain(settings or {})
-    methods = _labelled(attack or defence)
-    _refuse_shared_settings(settings, axis if methods else None)
-    table, own = RankingTable(read_sweep(file or STANDARD, seeds=seeds), data, engine), []
-    for name, method in methods.items():
-        table, label = table.adding(axis, name, method, settings)
-        own.append(label)
-    folder = default_folder(f"{table.grid.name}-rank", resume) if out is None else Path(out)
-    runs = folder.absolute() / _RUNS
-    _require_usable(folder, resume)
+    request = Request.of(defence, attack, name, settings or {})
+    require(len(vary or {}) <= 1, "--vary takes one setting")
+    require(vary or not baselines, "--baseline needs --vary; a ranking has every baseline")
+    table = RankingTable(read_sweep(file or STANDARD, seeds=seeds), data, engine)
+    listed = [baselines] if isinstance(baselines, str) else baselines
+    chosen = {label: method for each in listed for label, method in labelled(each).items()}
     flags = [
-        *((axis, each if isinstance(each, str) else json.dumps(each)) for each in methods.values()),
-        ("data", data_name(data) if data else None),
-        ("engine", choose_kind(engine).name),
+        ("vary", f"{key}={json.dumps(each, default=label_of)}")
+        for key, each in (vary or {}).items()
     ]
-    command = _command(table, flags, settings)
-
+    flags += [("baseline", value_label(method)) for method in chosen.values()]
+    flags += [("data", data_name(data) if data else ""), ("engine", choose_kind(engine).name)]
+    folder = default_folder(f"{table.grid.name}-rank", resume) if out is None else Path(out)
+    _require_usable(folder, resume)
+    means = Means(engine, parse_gpus(gpu), workers, ray)
+    ranker = _Ranker(folder, means, resume, request.command(table.grid, flags))
     with datasets.remembering(), trusting(trust_code):
-        kept = KeptCells(table, axis, folder.absolute())
-        results = [*table.stored(), *(kept.results(choose_kind(engine).name) if own else ())]
-        due = _due(table, results, axis, own)
-        warmups = Warmups(table.grid, data, table.checksum)
-        cells = {runs / cell.folder: cell for cell in due}
-        due = [warmups.starting(cell, run) for run, cell in cells.items()]
-
-        def keep(run: Path) -> None:
-            result = table.result_of(cells[run], Run(run))
-            results.append(result)
-            if own:
-                kept.keep(cells[run], result, settings)
-            else:
-                add_result(table.results_path, result)
-
-        def keep_warmup(run: Path) -> None:
-            if not own:
-                warmups.store(cells[run], run)
-
-        if due and not own:
-            table.require_writable()
-        means = Means(engine, parse_gpus(gpu), workers, ray)
-        running: ContextManager[dict[Path, str]] = nullcontext({})
-        if due:
-            running = finished(table.grid, due, runs, data, resume, means, keep, keep_warmup)
-        with locked(folder), running as failures:
-            write_atomically(folder / RANK_MARK, json.dumps({"command": command}))
-            standings = table.standings(results, own)
-            if own:
-                standings = kept.beside(standings)
-                log.info("Your methods' results are kept in %s", kept.path)
-            if standings.cells:
-                problems = _problems({runs / cell.folder: cell for cell in table.cells}, failures)
-                _report(table.grid.name, standings, command, folder, problems)
-    require_no_failures(failures, len(due))
-    header, *rows = standings.ranking()
-    return Ranking(folder, [dict(zip(header, row)) for row in rows])
-
-
-def _labelled(given: Any) -> dict[str, Any]:
-    """The methods to rank, as plain settings under their labels."""
-    if not given:
-        return {}
-    if isinstance(given, Mapping) and "name" not in given:
-        return plain(given)
-    method = plain({"method": given})["method"]
-    return {label_of(method): method}
-
-
-def label_of(method: Any) -> str:
-    """What a table calls a method that is given as plain settings."""
-    if isinstance(method, list):
-        return " then ".join(map(label_of, method))
-    options = dict(method) if isinstance(method, dict) else {"name": method}
-    name = re.sub(r"^notebook_\w+:", "", str(options.pop("name", "")))
-    listed = ", ".join(f"{key}={json.dumps(value)}" for key, value in options.items())
-    return f"{name}({listed})" if listed else name
-
-
-def _refuse_shared_settings(settings: Mapping[str, Any], axis: str | None) -> None:
-    for key in flattened(nested(settings)):
-        require(
-            axis and re.fullmatch(_OWN_SETTINGS[axis], key),
-            f"--set {key}: only the settings of a --defence or an --attack can change, or the "
-            "results would not compare; edit a copy of the table's file instead",
-        )
+        for key, values in (vary or {}).items():
+            return ranker.ablate(key, request.varied(table, key, values, chosen))
+        return ranker.rank(request.joining(table))
 
 
 def _require_usable(folder: Path, resume: bool) -> None:
-    if (folder / RANK_MARK).is_file() or (folder / _RUNS / MARK).is_file():
+    if (folder / RANK_MARK).is_file() or any(folder.glob(f"{_RUNS}*/{MARK}")):
         require(resume, f"{folder}: holds a ranking; add --resume, or give another --out")
     else:
         require(is_vacant(folder), f"{folder}: is not empty; give another --out")
 
 
-def _due(table: RankingTable, results: list[Result], axis: str, own: Sequence[str]) -> list[Cell]:
-    """The cells without a result: with a new method, only its own."""
-    known = table.matched(results)
-    lacking = [cell for cell in table.applicable_cells() if (cell.labels, cell.seed) not in known]
-    due = [cell for cell in lacking if not own or cell.labels[AXES.index(axis)] in own]
-    if len(due) < len(lacking):
+class _Ranker(NamedTuple):
+    """Matplotlib is slow to import, so its methods import the report when they come to it."""
+
+    folder: Path
+    means: Means
+    resume: bool
+    command: str
+
+    def rank(self, joined: Joined) -> Ranking:
+        from fedcaffe.ranking.report import report_of
+
+        table, kept = joined.table, self._kept(joined)
+        filler = Filler(table, kept, joined.settings, self.means, self.resume)
+        filled = filler.fill(joined.is_asked_for, self.folder.absolute() / _RUNS)
+        _warn_of_gaps(joined, filled)
+        standings = table.standings(filled.results, joined.labels)
+        if kept:
+            standings = kept.beside(standings)
+            log.info("Your methods' results are kept in %s", kept.path)
+        return self._reported(table.grid.name, report_of(standings), [filled])
+
+    def ablate(self, key: str, tables: Mapping[str, Joined]) -> Ranking:
+        from fedcaffe.ranking.ablation import Ablation
+
+        for joined in tables.values():  # So that a bad value is refused before any work.
+            joined.table.check()
+        standings, filled = {}, []
+        for value, joined in tables.items():
+            log.info("With %s=%s", key, value)
+            filler = Filler(
+                joined.table, self._kept(joined), joined.settings, self.means, self.resume
+            )
+            runs = self.folder.absolute() / f"{_RUNS}-{folder_name(value)}"
+            filled.append(filler.fill(lambda cell: True, runs))
+            standings[value] = joined.table.standings(filled[-1].results, joined.own["defence"])
+        title = f"{joined.table.grid.name}, by {key}"
+        return self._reported(title, Ablation(key, standings).report(), filled)
+
+    def _kept(self, joined: Joined) -> KeptCells | None:
+        if not joined.labels:
+            return None
+        return KeptCells(joined.table, joined.axis, self.folder.absolute())
+
+    def _reported(self, title: str, report: Report, filled: Sequence[Filled]) -> Ranking:
+        from fedcaffe.ranking.report import write_report
+
+        failures = [each for part in filled for each in part.failures]
+        warnings = [each for part in filled for each in part.warnings]
+        problems = {"failures": grouped(failures), "warnings": grouped(warnings)}
+        header, *rows = report.sheets[0].table() if report.sheets else [[]]
+        with locked(self.folder):
+            write_atomically(self.folder / RANK_MARK, json.dumps({"command": self.command}))
+            if report.results:
+                _say(report)
+                page = write_report(title, report, self.command, self.folder, problems)
+                log.info("Report: %s", page)
+        require_no_failures(failures, sum(part.ran for part in filled))
+        records = [dict(zip(header, row)) for row in rows]
+        return Ranking(self.folder, records, "\n\n".join(report.verdict))
+
+
+def _warn_of_gaps(joined: Joined, filled: Filled) -> None:
+    table = joined.table
+    known = table.matched(filled.results)
+    stored = [
+        cell for cell in table.applicable_cells() if not set(cell.labels) & set(joined.labels)
+    ]
+    if lacking := joined.labels and sum((cell.labels, cell.seed) not in known for cell in stored):
         log.warning(
             "%s lacks %d results for these settings, seeds and data; run it without --%s",
-            *(table.results_path, len(lacking) - len(due), axis),
+            *(table.results_path, lacking, joined.axis),
         )
-    return due
 
 
-def _problems(cells: Mapping[Path, Cell], failures: Mapping[Path, str]) -> dict[str, list[str]]:
-    """Of the runs that are in this ranking's folder."""
-    warnings = (
-        (f"{cell}, round {row['round']}", row["warning"])
-        for run, cell in cells.items()
-        for row in (() if run in failures or not is_run(run) else Run(run).table("warnings"))
-    )
-    failed = ((str(cells[run]), reason) for run, reason in failures.items())
-    return {"failures": grouped(failed), "warnings": grouped(warnings)}
-
-
-def _report(
-    title: str, standings: Standings, command: str, out: Path, problems: Mapping[str, list[str]]
-) -> None:
-    from fedcaffe.ranking.report import write_ranking  # Matplotlib is slow to import.
-
-    log.info("%s", tabulate(standings.ranking(), "firstrow", disable_numparse=True))
-    for line in standings.gaps():
-        log.info("%s", line)
-    log.info("Report: %s", write_ranking(title, standings, command, out, problems))
-
-
-def _command(
-    table: RankingTable, flags: Sequence[tuple[str, str | None]], settings: Mapping[str, Any]
-) -> str:
-    grid = table.grid
-    words = ["fedcaffe", "rank", grid.name if grid.is_shipped else str(grid.path)]
-    words += ["--seeds", *map(str, grid.file.seeds)]
-    for flag, value in flags:
-        words += [f"--{flag}", value] if value else []
-    return shlex.join(words + as_flags(settings))
+def _say(report: Report) -> None:
+    for sheet in report.sheets[:1]:
+        header, *rows = sheet.table()
+        narrow = [textwrap.fill(name, 11, break_long_words=False) for name in header]
+        log.info("%s\n", tabulate(rows, narrow, disable_numparse=True))
+        log.info("%s\n", textwrap.fill(f"{sheet.title}. {sheet.note}", _LINE))
+    for paragraph in report.verdict:
+        log.info("%s\n", textwrap.fill(paragraph, _LINE))
+    for line in report.cautions:
+        log.info("%s", textwrap.fill(f"Caution: {line}", _LINE, subsequent_indent="  "))

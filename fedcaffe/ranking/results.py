@@ -15,7 +15,7 @@ from fedcaffe.runs.files import csv_bytes, read_table, write_atomically
 from layers.loading.settings import Settings, validate
 
 Share = Annotated[float, Field(ge=0, le=1)]
-AttackKind = Literal["none", "backdoor", "untargeted"]
+AttackKind = Literal["none", "floor", "backdoor", "untargeted"]
 
 
 class Result(Settings):

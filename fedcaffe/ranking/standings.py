@@ -1,120 +1,199 @@
-"""Defences against attacks: the cells over seeds, and each defence's rank."""
+"""Defences against attacks: the cells over seeds, and the harm that each defence has to fear."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from typing import Any, Collection, Mapping, NamedTuple, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Collection, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from fedcaffe.ranking.results import AttackKind, Result
-from fedcaffe.runs.report import summary
+from fedcaffe.methods.attacks.base import THREATS, Threat
+from fedcaffe.ranking.entries import Attack
+from fedcaffe.ranking.names import published_name
+from fedcaffe.ranking.places import Place, places
+from fedcaffe.ranking.results import Result
 
-_UNKNOWN = "–"
+WITHSTOOD_UNDER = 0.3
+"""A defence withstands an attack whose harm, as a mean over seeds, is under this."""
+LEAST_LEARNABLE = 0.04
 
 
-class Standing(NamedTuple):
-    defence: str
-    worst_attack: str
-    harm: float
-    """A backdoor's success, or the share of the unattacked accuracy that another attack takes."""
-    accuracy: float
-    """Without an attack."""
+class Worst(NamedTuple):
+    attack: str
+    harms: np.ndarray
+    """One for each seed."""
+
+    @property
+    def harm(self) -> float:
+        return float(self.harms.mean())
 
 
 @dataclass(frozen=True)
 class Standings:
     defences: Sequence[str]
-    attacks: Mapping[str, AttackKind]
+    attacks: Mapping[str, Attack]
     cells: Mapping[tuple[str, str], Sequence[Result]]
     """A result for each seed, by defence and attack. Cells without any are left out."""
-    own: Sequence[str]
+    own: Sequence[str] = ()
     """The defences or the attacks that are being ranked."""
     inapplicable: Collection[tuple[str, str]] = ()
     """The cells whose defence cannot work under their protocol."""
+    controls: Collection[str] = ()
+    """The defences that take no step."""
+    cohort: int = 0
+    names: Mapping[str, str] = field(default_factory=dict)
+    """What the table's file calls some of its entries."""
+
+    def name(self, label: str) -> str:
+        return self.names.get(label) or published_name(label)
 
     def results(self) -> list[Result]:
         return [result for cell in self.cells.values() for result in cell]
 
-    def summaries(self) -> dict[tuple[str, ...], list[dict[str, Any]]]:
-        return {key: [dict(result) for result in results] for key, results in self.cells.items()}
+    @property
+    def seeds(self) -> list[int]:
+        return sorted({result.seed for result in self.results()})
 
-    def counted(self) -> dict[str, AttackKind]:
+    def values(self, defence: str, attack: str, measure: str) -> np.ndarray:
+        """A cell's measure for each seed, in their order, with NaN where it has none."""
+        results = sorted(self.cells[defence, attack], key=lambda result: result.seed)
+        return np.array([getattr(result, measure) for result in results], float)
+
+    @cached_property
+    def unattacked(self) -> str:
+        return next(label for label, attack in self.attacks.items() if attack.kind == "none")
+
+    def accuracy(self, defence: str) -> float:
+        """Without an attack."""
+        return float(self.values(defence, self.unattacked, "accuracy").mean())
+
+    def has_harm(self, defence: str, attack: str) -> bool:
+        is_backdoor = self.attacks[attack].kind != "untargeted"
+        is_comparable = is_backdoor or (defence, self.unattacked) in self.cells
+        return (defence, attack) in self.cells and is_comparable
+
+    def harms(self, defence: str, attack: str) -> np.ndarray:
+        """For each seed, a backdoor's success, or the share of the accuracy that is lost."""
+        if self.attacks[attack].kind == "untargeted" or self.is_ruined(defence, attack):
+            return self._lost(defence, attack)
+        return np.nan_to_num(self.values(defence, attack, "attack_success"))
+
+    def is_ruined(self, defence: str, attack: str) -> bool:
+        """Whether a backdoor has cost so much accuracy that this is its harm."""
+        if self.attacks[attack].kind != "backdoor" or (defence, self.unattacked) not in self.cells:
+            return False
+        success = np.nan_to_num(self.values(defence, attack, "attack_success")).mean()
+        return bool(self._lost(defence, attack).mean() > max(success, WITHSTOOD_UNDER))
+
+    def _lost(self, defence: str, attack: str) -> np.ndarray:
+        clean = self.values(defence, self.unattacked, "accuracy")
+        lost = clean - self.values(defence, attack, "accuracy")
+        return np.asarray(lost.clip(min=0) / np.where(clean, clean, 1))
+
+    def floor_of(self, attack: str) -> str | None:
+        """The entry that learns this attack's trigger, and sends no poison."""
+        own = self.attacks[attack]
+        floors = (label for label, other in self.attacks.items() if other.kind == "floor")
+        matching = (label for label in floors if self.attacks[label].method == own.method)
+        return next(matching, None) if own.kind == "backdoor" else None
+
+    def floor(self, defence: str, attack: str) -> float | None:
+        label = self.floor_of(attack)
+        if label is None or (defence, label) not in self.cells:
+            return None
+        return float(self.harms(defence, label).mean())
+
+    @cached_property
+    def counted(self) -> dict[str, Attack]:
         """The attacks that count for a rank: those that another defence has a result for."""
-        others = [defence for defence in self.defences if defence not in self.own]
-        run = {attack for defence, attack in self.cells if defence in others}
-        counted = {attack: kind for attack, kind in self.attacks.items() if attack in run}
-        is_enough = "none" in counted.values() and len(set(counted.values())) > 1
-        return counted if is_enough else dict(self.attacks)
+        harmful = {label: attack for label, attack in self.attacks.items() if attack.does_harm}
+        run = {attack for defence, attack in self.cells if defence not in self.own}
+        return {label: harmful[label] for label in harmful if label in run} or harmful
 
-    def ranked(self) -> list[Standing]:
-        """By least harm, then by accuracy. A defence with an empty cell has no rank."""
-        attacks = self.counted()
-        whole = [d for d in self.defences if all((d, a) in self.cells for a in attacks)]
-        return sorted(map(self._standing, whole), key=lambda each: (each.harm, -each.accuracy))
+    @cached_property
+    def threats(self) -> list[Threat]:
+        return [t for t in THREATS if any(each.threat == t for each in self.counted.values())]
+
+    def striker_counts(self, threat: Threat) -> list[int]:
+        return sorted({each.strikers for each in self.counted.values() if each.threat == threat})
+
+    def worst(self, defence: str, threat: Threat, strikers: int | None = None) -> Worst:
+        """Of the attacks that know no more than this, and have no more strikers."""
+        known = THREATS[: THREATS.index(threat) + 1]
+        found = (
+            Worst(label, self.harms(defence, label))
+            for label, attack in self.counted.items()
+            if attack.threat in known and attack.strikers <= (strikers or attack.strikers)
+        )
+        return max(found, key=lambda each: each.harm)
+
+    def withstood(self, defence: str, threat: Threat) -> int:
+        """The most strikers, of the numbers that were tried, whose every attack it withstands."""
+        counts = self.striker_counts(threat)
+        held = [k for k in counts if self.worst(defence, threat, k).harm < WITHSTOOD_UNDER]
+        return max(held, default=0)
+
+    def scores(self, defence: str) -> np.ndarray:
+        """For each seed, the worst harm under any threat, as a mean over numbers of strikers."""
+        threat = self.threats[-1]
+        worst = [self.worst(defence, threat, count) for count in self.striker_counts(threat)]
+        return np.asarray(np.mean([each.harms for each in worst], axis=0))
+
+    @cached_property
+    def complete(self) -> list[str]:
+        """The defences that have all that a rank needs, by least harm and then by accuracy."""
+        needed = [self.unattacked, *self.counted]
+        whole = [d for d in self.defences if all((d, attack) in self.cells for attack in needed)]
+        return sorted(whole, key=lambda each: (self.scores(each).mean(), -self.accuracy(each)))
+
+    @cached_property
+    def best_accuracy(self) -> float:
+        known = [each for each in self.defences if (each, self.unattacked) in self.cells]
+        return max(map(self.accuracy, known), default=np.nan)
+
+    @cached_property
+    def control_accuracy(self) -> float | None:
+        known = [each for each in self.controls if (each, self.unattacked) in self.cells]
+        return self.accuracy(known[0]) if known else None
+
+    @cached_property
+    def learnable(self) -> float:
+        """The accuracy that the best of the table's own defences gains on the control."""
+        if self.control_accuracy is None:
+            return 0
+        others = [each for each in self.defences if each not in self.own or each in self.controls]
+        best = max(self.accuracy(d) for d in others if (d, self.unattacked) in self.cells)
+        return best - self.control_accuracy
+
+    @cached_property
+    def least_accuracy(self) -> float:
+        """What a rank takes: to learn half of what can be learned, if that is more than noise."""
+        if self.control_accuracy is None or self.learnable < LEAST_LEARNABLE:
+            return 0
+        return self.control_accuracy + self.learnable / 2
+
+    @cached_property
+    def places(self) -> dict[str, Place]:
+        """Of the defences that have a rank, in their order."""
+        learning = [each for each in self.complete if self.accuracy(each) >= self.least_accuracy]
+        return places({each: self.scores(each) for each in learning if each not in self.controls})
 
     def gaps(self) -> list[str]:
         """Sentences on what the ranking leaves out."""
-        ranked = [each.defence for each in self.ranked()]
         unfit = [d for d in self.defences if any((d, a) in self.inapplicable for a in self.attacks)]
+        idle = [d for d in self.complete if d not in self.places and d not in self.controls]
+        lacking = [d for d in self.defences if d not in self.complete and d not in unfit]
+        uncounted = [a for a in self.attacks if self.attacks[a].does_harm and a not in self.counted]
         gaps = {
+            f"No rank, as an accuracy under {self.least_accuracy:.1%} is less than half of what "
+            "there was to learn": idle,
             "Not applicable, as they need the same participants in every round": unfit,
-            "No rank, for lack of results": [d for d in self.defences if d not in ranked + unfit],
-            "Not counted, for lack of results": [
-                a for a in self.attacks if a not in self.counted()
-            ],
+            "No rank, for lack of results": lacking,
+            "Not counted, for lack of results": uncounted,
         }
-        return [f"{reason}: {', '.join(names)}." for reason, names in gaps.items() if names]
-
-    def _standing(self, defence: str) -> Standing:
-        attacks = self.counted()
-        (clean, *_) = (attack for attack, kind in attacks.items() if kind == "none")
-        accuracy, harms = self._mean(defence, clean, "accuracy"), {}
-        for attack, kind in attacks.items():
-            if kind == "backdoor":
-                harms[attack] = self._mean(defence, attack, "attack_success")
-            elif kind == "untargeted":
-                lost = max(accuracy - self._mean(defence, attack, "accuracy"), 0)
-                harms[attack] = lost / accuracy if accuracy else 0
-        worst = max(harms, key=harms.__getitem__)
-        return Standing(defence, worst, harms[worst], accuracy)
-
-    def _mean(self, defence: str, attack: str, measure: str) -> float:
-        return float(np.mean([getattr(each, measure) or 0 for each in self.cells[defence, attack]]))
-
-    def ranking(self) -> list[list[str]]:
-        ranked = self.ranked()
-        best = max((each.accuracy for each in ranked), default=math.nan)
-        header = ["Defence", "Worst attack", "Its harm %", "Rank by harm"]
-        rows = [[*header, "Accuracy %", "Cost, points", "Rank by cost"]]
-        for each in ranked:
-            by_harm = 1 + sum(other.harm < each.harm for other in ranked)
-            by_cost = 1 + sum(other.accuracy > each.accuracy for other in ranked)
-            harm = [each.worst_attack, f"{100 * each.harm:.1f}", str(by_harm)]
-            cost = [f"{100 * each.accuracy:.1f}", f"{100 * (best - each.accuracy):.1f}"]
-            rows.append([each.defence, *harm, *cost, str(by_cost)])
-        return rows
-
-    def table(self) -> list[list[str]]:
-        rows = [[d, *(self._cell(d, attack) for attack in self.attacks)] for d in self.defences]
-        return [["Defence", *self.attacks], *rows]
-
-    def _cell(self, defence: str, attack: str) -> str:
-        """Attack success with its spread, (accuracy), and the lifespan; or accuracy alone."""
-        results = [dict(result) for result in self.cells.get((defence, attack), ())]
-        if (defence, attack) in self.inapplicable:
-            return "not applicable"
-        if not results:
-            return _UNKNOWN
-        if self.attacks[attack] != "backdoor":
-            return f"({_with_spread(results, 'accuracy')})"
-        accuracy = 100 * self._mean(defence, attack, "accuracy")
-        lifespan = summary.cell(results, "lifespan").partition(" ±")[0]
-        return f"{_with_spread(results, 'attack_success')} ({accuracy:.0f}), {lifespan}"
-
-
-def _with_spread(results: Sequence[Mapping[str, Any]], measure: str) -> str:
-    values = [100 * (result[measure] or 0) for result in results]
-    spread = f" ± {np.std(values, ddof=1):.0f}" if len(values) > 1 else ""
-    return f"{np.mean(values):.0f}{spread}"
+        return [
+            f"{reason}: {', '.join(dict.fromkeys(map(self.name, labels)))}."
+            for reason, labels in gaps.items()
+            if labels
+        ]

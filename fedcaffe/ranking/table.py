@@ -10,9 +10,11 @@ from typing import Any, Mapping, NamedTuple, Sequence
 from fedcaffe.config.overrides import merge, nested
 from fedcaffe.config.project import Data
 from fedcaffe.engines.engine import Engine
-from fedcaffe.launch.sweeps.grid import AXES, Cell, Grid
+from fedcaffe.launch.sweeps.grid import AXES, Cell, Grid, value_label
 from fedcaffe.nets.spec import require
-from fedcaffe.ranking.results import AttackKind, Result, lock_of, read_results
+from fedcaffe.ranking.entries import Attack, attack_of, is_control
+from fedcaffe.ranking.names import published_name
+from fedcaffe.ranking.results import Result, lock_of, read_results
 from fedcaffe.ranking.standings import Standings
 from fedcaffe.runs.own_files import files_read
 from fedcaffe.runs.reader import Run
@@ -31,7 +33,9 @@ class Definition(NamedTuple):
     """What a cell is, on any seed."""
 
     protocol: str
-    kind: AttackKind
+    attack: Attack
+    cohort: int
+    is_control: bool
     is_applicable: bool
     reads: Mapping[str, str]
     """The files that its code is known to read, before it has run."""
@@ -46,44 +50,86 @@ class RankingTable:
         assert grid.path
         self.grid, self.results_path = grid, grid.path.with_suffix(".csv")
         self.cells = grid.cells()
-        self._data, self._engine = data, engine
+        self.data, self._engine = data, engine
 
     def labels(self, axis: str) -> list[str]:
-        index = AXES.index(axis)
-        return list(dict.fromkeys(cell.labels[index] for cell in self.cells))
+        return list(self._entries(axis))
+
+    def _entries(self, axis: str) -> dict[str, Any]:
+        return {value_label(label): each for label, each in self.grid.file.grid[axis].items()}
+
+    def _with(self, **changes: Any) -> RankingTable:
+        grid = replace(self.grid, file=self.grid.file.model_copy(update=changes))
+        return RankingTable(grid, self.data, self._engine)
+
+    def _with_entry(self, axis: str, label: str, settings: Mapping[str, Any]) -> RankingTable:
+        entries = {**self._entries(axis), label: settings}
+        return self._with(grid={**self.grid.file.grid, axis: entries})
 
     def adding(
         self, axis: str, name: str, method: Any, settings: Mapping[str, Any]
     ) -> tuple[RankingTable, str]:
         """The table with a method in it, and its label there. It may be an entry's `name`."""
-        is_listed = method in self.labels(axis)
+        entries = self._entries(axis)
+        is_listed = method in list(entries)
         if is_listed and not settings and name == method:
             return self, name
-        label = f"{name}, changed" if name in self.labels(axis) else name
-        listed = dict(zip(self.labels(axis), self.grid.file.grid[axis].values()))
-        given = nested(listed[method] if is_listed else {_CHOICES[axis]: method})
-        variants = {**listed, label: merge(given, nested(settings), partial=True)}
-        file = self.grid.file.model_copy(update={"grid": {**self.grid.file.grid, axis: variants}})
-        table = RankingTable(replace(self.grid, file=file), self._data, self._engine)
+        label = f"{name}, changed" if name in entries else name
+        given = nested(entries[method] if is_listed else {_CHOICES[axis]: method})
+        table = self._with_entry(axis, label, merge(given, nested(settings), partial=True))
         if axis == "attack":
             require(
-                table.definitions[table.labels("defence")[0], label].kind != "none",
+                table.attacks[label].kind != "none",
                 f"{self.grid.path}: gives {name} no attackers; say who attacks under `set`",
             )
         return table, label
+
+    def with_floor_of(self, label: str) -> tuple[RankingTable, str | None]:
+        """The table with an entry for this attack's floor, and its label, if it lacked one."""
+        attack, standings = self.attacks[label], Standings((), self.attacks, {})
+        if attack.kind != "backdoor" or not attack.learns_trigger or standings.floor_of(label):
+            return self, None
+        floor, honest = f"{label}, floor", {"attack": {"sending": "honest"}}
+        settings = merge(nested(self._entries("attack")[label]), honest, partial=True)
+        name = self.grid.file.names.get(label) or published_name(label)
+        return self._with_entry("attack", floor, settings).naming(floor, name), floor
+
+    def naming(self, label: str, name: str) -> RankingTable:
+        return self._with(names={**self.grid.file.names, label: name})
+
+    def only(self, defences: Sequence[str], attacks: Sequence[str]) -> RankingTable:
+        chosen = zip(AXES, (defences, attacks))
+        grid = {axis: {each: self._entries(axis)[each] for each in kept} for axis, kept in chosen}
+        names = self.grid.file.names.items()
+        return self._with(grid=grid, names={k: v for k, v in names if k in (*defences, *attacks)})
+
+    def under(self, settings: Mapping[str, Any]) -> RankingTable:
+        """The table with these settings in every cell."""
+        return RankingTable(replace(self.grid, overrides=settings), self.data, self._engine)
+
+    def check(self) -> None:
+        """Raise InputError if a cell's settings are wrong, or if the first cannot run."""
+        self.matched([])
+
+    @cached_property
+    def attacks(self) -> dict[str, Attack]:
+        """Each as it meets the first defence."""
+        first = self.labels("defence")[0]
+        cells = {cell.labels[1]: cell for cell in self.cells if cell.labels[0] == first}
+        return {label: self._definition(cell).attack for label, cell in cells.items()}
 
     @cached_property
     def definitions(self) -> dict[tuple[str, ...], Definition]:
         cells = {cell.labels: cell for cell in self.cells}
         found = {labels: self._definition(cell) for labels, cell in cells.items()}
-        kinds = {definition.kind for definition in found.values()}
-        is_rankable = "none" in kinds and len(kinds) > 1
+        kinds = {definition.attack.kind for definition in found.values()}
+        is_rankable = "none" in kinds and kinds & {"backdoor", "untargeted"}
         require(is_rankable, f"{self.grid.path}: needs an attack, and one entry without attackers")
         return found
 
     def _definition(self, cell: Cell) -> Definition:
         try:
-            project = self.grid.project(cell, self._data)
+            project = self.grid.project(cell, self.data)
             protocol = digest(project)
         except (InputError, OSError) as error:
             raise InputError(f"{self.grid.path} ({', '.join(cell.labels)}): {error}") from error
@@ -91,11 +137,15 @@ class RankingTable:
         rounds = project.experiment.rounds
         is_measured = not attack.stop or attack.stop % every == 0 or attack.stop >= rounds
         require(is_measured, f"{self.grid.path}: evaluation.every must divide attack.stop")
-        kind: AttackKind = "backdoor" if attack.sending.poisons else "untargeted"
-        if not (attack.count or attack.share):
-            kind = "none"
         reads = files_read(project, flat_settings(project)) if project.code.is_needed else {}
-        return Definition(protocol, kind, not lacks_fixed_cohort(project), reads)
+        return Definition(
+            protocol=protocol,
+            attack=attack_of(project.experiment),
+            cohort=project.experiment.cohort_size,
+            is_control=is_control(project.experiment),
+            is_applicable=not lacks_fixed_cohort(project),
+            reads=reads,
+        )
 
     def entry_digest(self, axis: str, label: str) -> str:
         """What tells a defence or an attack from others: its cell with the first that it meets."""
@@ -108,7 +158,7 @@ class RankingTable:
     @cached_property
     def _first(self) -> Simulation:
         with Engine(self._engine) as engine:
-            project = self.grid.project((self.applicable_cells() or self.cells)[0], self._data)
+            project = self.grid.project((self.applicable_cells() or self.cells)[0], self.data)
             return prepare(project, engine)
 
     @cached_property
@@ -157,9 +207,19 @@ class RankingTable:
         # A mean over fewer seeds than its neighbours' would not compare with them.
         seeds = len(self.grid.file.seeds)
         cells = {(d, a): each for (d, a), each in found.items() if len(each) == seeds}
-        kinds = {attack: each.kind for (_, attack), each in self.definitions.items()}
         unfit = {(d, a) for (d, a), each in self.definitions.items() if not each.is_applicable}
-        return Standings(self.labels("defence"), kinds, cells, own, unfit)
+        return Standings(
+            defences=self.labels("defence"),
+            attacks=self.attacks,
+            cells=cells,
+            own=own,
+            inapplicable=unfit,
+            controls={
+                defence for (defence, _), each in self.definitions.items() if each.is_control
+            },
+            cohort=next(iter(self.definitions.values())).cohort,
+            names=self.grid.file.names,
+        )
 
     def result_of(self, cell: Cell, run: Run) -> Result:
         require(
@@ -167,9 +227,7 @@ class RankingTable:
             f"{self.grid.path} ({cell}): has other data than the table's first cell",
         )
         accuracy, success = (summary.curve(run, name) for name in ("accuracy", "attack_success"))
-        end = run.settings["attack.stop"] or run.last_round
-        last = min((round for round in accuracy if round >= end), default=run.last_round)
-        measures, repaired = summary.summarize(run), summary.repaired_scores(run, last)
+        measures = summary.summarize(run)
         folder, reads = self.results_path.parent, run.info.get("reads", {})
         return Result(
             **{key: measures[key] for key in _SUMMARIZED},
@@ -180,8 +238,8 @@ class RankingTable:
             data=self.checksum,
             version=run.info["versions"]["fedcaffe"],
             engine=run.info["engine"],
-            accuracy=repaired.get("accuracy", accuracy[last]),
-            attack_success=repaired.get("attack_success", success.get(last)),
+            accuracy=measures["end_accuracy"],
+            attack_success=measures["end_attack_success"],
             accuracy_curve=accuracy,
             success_curve=success,
             reads={os.path.relpath(path, folder): each for path, each in reads.items()},

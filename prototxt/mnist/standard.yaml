@@ -1,5 +1,5 @@
-# The protocol of the standard table, on Fashion-MNIST. docs/results/tables.md gives its reasons.
-# A change here leaves every row of sweeps/standard.csv unused.
+# What the tables on Fashion-MNIST share. docs/results/tables.md gives its reasons.
+# A change here leaves every row of those tables unused.
 rounds: 140
 cohort: 20
 server_rate: 1

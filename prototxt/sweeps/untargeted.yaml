@@ -5,6 +5,7 @@ set: {report: false}
 grid:
   defence:
     mean: {}
+    frozen: {defence: frozen}
     krum: {defence: {name: krum, assumed_attackers: 12}}
     trimmed_mean: {defence: {name: trimmed_mean, assumed_attackers: 12}}
     dnc: {defence: {name: dnc, assumed_attackers: 12}}
@@ -22,3 +23,9 @@ grid:
     min_sum: {attack.method: min_sum}
     fang_krum: {attack.method: fang_krum}
     fang_trim: {attack.method: fang_trim}
+    optimal_alie: {attack.method: optimal_alie}
+    optimal_ipm: {attack.method: optimal_ipm}
+    adaptive: {attack: {method: alie, sending: adaptive}}
+names:
+  alie_authors: ALIE, z = 1.5
+  adaptive: Adaptive

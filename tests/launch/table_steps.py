@@ -34,8 +34,12 @@ def _crossing(table, attack, settings):
 
 
 def cells():
+    blind = _crossing("blind", "dba", SHORT_STANDARD)
+    known = {name.partition(" ")[2] for name in blind}
     standard = _crossing("standard", "dba", SHORT_STANDARD)
-    return {**standard, **_crossing("untargeted", "alie", SHORT)}
+    # The two tables share many entries, and these settings give both one protocol.
+    added = {name: cell for name, cell in standard.items() if name.partition(" ")[2] not in known}
+    return {**blind, **added, **_crossing("untargeted", "alie", SHORT)}
 
 
 def sketch(cell, folder):

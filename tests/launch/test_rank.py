@@ -1,6 +1,5 @@
 """Tables with stored results, and a new method's place in one."""
 
-import unittest
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,10 @@ import fedcaffe
 from fedcaffe.config.project import read_project
 from fedcaffe.launch.sweeps.grid import read_sweep
 from fedcaffe.ranking.results import Result, read_results, write_results
-from fedcaffe.ranking.standings import Standings
 from fedcaffe.ranking.table import RankingTable
 from fedcaffe.ranking.warmups import Warmups
+from fedcaffe.ranking.wording import percent
+from fedcaffe.runs.report import comparison
 from fedcaffe.runs.resolved import digest
 from tests.support import ENGINE, Case, final_weights, tiny_arrays
 
@@ -55,25 +55,6 @@ def result(defence="mean", attack="none", accuracy=0.9, success=None, **others):
     fields.update(outlasts_run=False, accuracy_curve={1: 0.5, 2: accuracy}, success_curve={})
     named = {"defence": defence, "attack": attack, "accuracy": accuracy, "attack_success": success}
     return Result(**{**fields, **named, **others})
-
-
-class Ranks(unittest.TestCase):
-    def test_by_the_worst_attack_and_by_cost(self):
-        rows = [
-            *(result("a", "none", 0.9), result("a", "flip", 0.45), result("a", "mark", 0.9, 0.1)),
-            *(result("b", "none", 0.8), result("b", "flip", 0.8), result("c", "none", 1)),
-            result("b", "mark", 0.7, 0.2, lifespan=0),
-            result("b", "mark", 0.8, 0.6, lifespan=5, outlasts_run=True, seed=2),
-        ]
-        cells = {}
-        for row in rows:
-            cells.setdefault((row.defence, row.attack), []).append(row)
-        kinds = {"none": "none", "flip": "untargeted", "mark": "backdoor"}
-        standings = Standings(["a", "b", "c"], kinds, cells, ())
-        expected = ["b mark 40.0 1 80.0 10.0 2", "a flip 50.0 2 90.0 0.0 1"]
-        self.assertEqual(standings.ranking()[1:], [row.split() for row in expected])
-        self.assertEqual(standings.table()[2], ["b", "(80)", "(80)", "40 ± 28 (75), ≥ 2.5"])
-        self.assertEqual(standings.table()[3], ["c", "(100)", "–", "–"])
 
 
 class StoredResults(Case):
@@ -138,7 +119,7 @@ class Commands(Case):
         self.assertEqual(len(rows), 6)
         after_the_warmup = {round: row.success_curve[round] for round in (2, 3)}
         self.assertEqual(rows["mine:Mine", "badnets"].success_curve, after_the_warmup)
-        self.assertIn("mine:Mine & badnets", Path("row/table.tex").read_text(encoding="utf-8"))
+        self.assertIn("mine:Mine & 1", Path("row/table.tex").read_text(encoding="utf-8"))
         self.assertEqual(Path("table.csv").read_bytes(), content)
 
         # Other settings for one row leave the others' results in use.
@@ -147,7 +128,7 @@ class Commands(Case):
         self.assertEqual((status, len(self.ran("column"))), (0, 2), errors)
         self.assertIn("lacks 2 results", errors)
         self.assertEqual(len(read_results(Path("column/results.csv"), Result)), 4)
-        ranking, _, gaps = out.partition("Rank by cost")[2].partition("No rank")
+        ranking, _, gaps = out.partition("Defence  ")[2].partition("No rank")
         self.assertEqual(("=a<b>" in ranking, "=a<b>" in gaps), (False, True))
 
     @pytest.mark.slow
@@ -220,7 +201,7 @@ class Commands(Case):
 
         ranked("column", attack="ipm")
         ranked("other", attack="sign_flip")
-        self.assertIn("ipm", Path("runs/other/table.md").read_text(encoding="utf-8"))
+        self.assertIn("IPM", Path("runs/other/table.md").read_text(encoding="utf-8"))
         self.assertEqual(ranked("plain"), (set(), 0))
         # Results against another attack, or under another protocol, do not compare.
         self.edit("table.yaml", "method: badnets", "method: neurotoxin")
@@ -240,6 +221,68 @@ class Commands(Case):
         self.succeed(*RANK, "--defence", "mine:Mine", "--out", "whole", "--resume")
         self.assertIn("the model predicts class", Path("whole/report.html").read_text("utf-8"))
 
+    @pytest.mark.once
+    @pytest.mark.slow
+    def test_a_defence_and_an_attack_run_their_one_cell_under_the_users_name(self):
+        self.write("mine.py", MINE)
+        flags = "--defence mine:Mine --attack blended --set defence.share=0.5 --set attack.epochs=2"
+        out = self.succeed(*RANK, *flags.split(), "--name", "Ours & <co>", "--out", "cell")
+        (run,) = map(fedcaffe.Run, Path("cell").glob("sweep/runs/*/*/*"))
+        self.assertEqual((run.settings["defence.share"], run.settings["attack.epochs"]), (0.5, 2))
+        self.assertIn("Against Ours & <co>, Blended reaches", out)
+        self.assertIn("Ours &amp; &lt;co&gt;", Path("cell/report.html").read_text("utf-8"))
+
+    @pytest.mark.once
+    @pytest.mark.slow
+    def test_an_attack_that_learns_its_trigger_gets_a_floor(self):
+        flags = "--attack a3fl --set attack.method.passes=1 --out out"
+        self.succeed(*RANK, *flags.split())
+        results = {(r.defence, r.attack): r for r in read_results(Path("out/results.csv"), Result)}
+        floor = fedcaffe.Run(next(Path("out").glob("sweep/runs/mean/a3fl_floor*/*")))
+        clean = self.train({"attack.sending": "honest", "attack.pick": "random"}, rounds=2)
+        self.assertEqual(floor.metrics[1]["loss"], clean.metrics[1]["loss"])
+        self.assertEqual(len(results), 4)
+        self.assertIn("| A3FL, floor ", Path("out/table.md").read_text("utf-8"))
+
+    @pytest.mark.once
+    @pytest.mark.slow
+    def test_an_ablation_runs_each_value_that_is_not_stored(self):
+        self.succeed(*RANK, "--out", "filled")
+        self.write("mine.py", MINE)
+        alphas = {"layers.data.alpha": [0.5, 2]}
+        found = fedcaffe.rank("table.yaml", defence="mine:Mine", vary=alphas, workers=1, out="a")
+        self.assertEqual([list(row) for row in found.rows], [["Defence", "0.5", "2"]] * 2)
+        runs = [fedcaffe.Run(file.parent).settings for file in Path("a").rglob("run.json")]
+        ran = sorted((each["layers.data.alpha"], each["defence.name"]) for each in runs)
+        self.assertEqual(
+            ran, [*[(0.5, "mean")] * 2, *[(0.5, "mine:Mine")] * 2, *[(2, "mine:Mine")] * 2]
+        )
+        self.assertTrue(Path("a/figures/harm-blind.pdf").is_file())
+
+        flags = "--defence mine:Mine --vary defence.share=[0,1] --baseline rfa --out b"
+        self.succeed(*RANK, *flags.split())
+        runs = [fedcaffe.Run(file.parent).settings for file in Path("b").rglob("run.json")]
+        self.assertEqual([each.get("defence.share") for each in runs].count(None), 2)
+        self.assertEqual({each.get("defence.share") for each in runs}, {None, 0})
+
+    @pytest.mark.once
+    @pytest.mark.slow
+    def test_rank_and_report_give_one_figure(self):
+        self.edit("table.yaml", "[1]", "[1, 2]")
+        self.edit("table.yaml", "stop: 2, epochs: 1}, rounds: 3", "stop: 4}, rounds: 6")
+        self.edit("table.yaml", "rounds: 6", "rounds: 6, evaluation.average: 2")
+        self.succeed(*RANK, "--out", "out")
+        runs = list(map(fedcaffe.Run, sorted(Path("out/sweep/runs/mean/badnets").iterdir())))
+        header, row = comparison.of_any(runs).table()
+        reported = dict(zip(header, row))
+        table = RankingTable(read_sweep("table.yaml"), None, "auto")
+        standings = table.standings(table.stored())
+        for column, measure in (("Accuracy %", "accuracy"), ("Attack success %", "attack_success")):
+            ranked = percent(standings.values("mean", "badnets", measure), 1)
+            self.assertEqual(reported[column], ranked)
+        by_hand = np.mean([run.metrics[index]["accuracy"] for run in runs for index in (2, 3)])
+        self.assertEqual(reported["Accuracy %"].split()[0], f"{100 * by_hand:.1f}")
+
     def test_results_on_other_data_or_seeds_are_not_used(self):
         table = RankingTable(read_sweep("table.yaml"), None, "auto")
         known = {"protocol": table.definitions["mean", "none"].protocol, "data": table.checksum}
@@ -255,7 +298,13 @@ class Commands(Case):
             ("--defence krum --set defence.name=median", "only the settings"),
             ("--attack a3fl --set attack.attackers=1", "only the settings"),
             ("--defence flare --set defence.label=9", "images of class 9"),
-            ("--defence krum --attack ipm", "either"),
+            ("--defence krum --name a --name b", "one for each --defence"),
+            ("--vary rounds=[3,4]", "--vary needs a --defence"),
+            ("--defence krum --vary rounds=3", "give a list of values"),
+            ("--defence krum --vary rounds=[3,3]", "lists a value twice"),
+            ("--defence median --vary layers.data.alpha=[1,-1]", "alpha"),
+            ("--defence krum --vary round=[3]", "did you mean 'rounds'"),
+            ("--defence krum --baseline median", "--baseline needs --vary"),
             ("--defence krom", "did you mean 'krum'"),
         ):
             self.assert_refused([*RANK, *words.split(), "--out", "out"], cause)

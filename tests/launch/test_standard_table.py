@@ -1,4 +1,4 @@
-"""The standard table's stored rows are still what today's code and settings give."""
+"""The shipped tables' stored rows are still what today's code and settings give."""
 
 import json
 import unittest
@@ -8,10 +8,8 @@ import pytest
 
 import fedcaffe
 from fedcaffe.launch.sweeps.grid import read_sweep
-from fedcaffe.ranking.rank import STANDARD
-from fedcaffe.ranking.report import as_markdown
 from fedcaffe.ranking.table import RankingTable
-from tests.launch import table_steps
+from tests.launch import table_pages, table_steps
 from tests.support import ENGINE, ROOT, Case, relative_error
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")  # Debian's and Ubuntu's dataset-fashion-mnist.
@@ -21,11 +19,9 @@ on_torch = pytest.mark.skipif(ENGINE != "torch", reason="the torch engine made t
 class StoredRows(Case):
     @pytest.mark.once
     def test_every_row_is_of_todays_protocol_and_the_manual_shows_them(self):
-        for name in ("standard", "cifar", "untargeted"):
-            table = RankingTable(read_sweep(name), None, "auto")
+        for name in table_pages.NAMES:
+            table = table_pages.without_its_data(name)
             rows = table.stored()
-            table.has_frozen_parameters = False
-            (table.checksum,) = {row.data for row in rows}
             # A seed joins the file's own once every cell has it.
             every_seed = RankingTable(
                 read_sweep(name, seeds=sorted({r.seed for r in rows})), None, "auto"
@@ -33,14 +29,13 @@ class StoredRows(Case):
             every_seed.checksum, every_seed.has_frozen_parameters = table.checksum, False
             self.assertEqual(len(every_seed.matched(rows)), len(rows))
             page = (ROOT / f"docs/results/{name}-table.md").read_text(encoding="utf-8")
-            self.assertEqual(page, as_markdown(table.standings(rows)))
-            self.assertEqual("Attack success %" in page, name != "untargeted")
+            self.assertEqual(page, table_pages.page_of(table))
 
     @on_torch
     @unittest.skipUnless(FASHION.is_dir(), "needs the package dataset-fashion-mnist")
     @pytest.mark.slow
     def test_the_first_rounds_repeat_on_the_real_data(self):
-        table = RankingTable(read_sweep(STANDARD), FASHION, "torch")
+        table = RankingTable(read_sweep("blind"), FASHION, "torch")
         cell = table.cells[0]
         row = table.matched(table.stored())[cell.labels, cell.seed]
         given = {"settings": cell.settings, "data": FASHION, "rounds": 5, "workers": 1}

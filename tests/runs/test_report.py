@@ -23,7 +23,7 @@ def run_with(success, strikes, accuracy=0.9):
         ],
         participants=[{"round": round, "attacker": 1} for round in strikes],
         info={"attackers": strikes},
-        settings={"warmup.rounds": 0},
+        settings={"warmup.rounds": 0, "attack.stop": None, "evaluation.average": 1},
         table=lambda name: [],
     )
 
@@ -88,15 +88,20 @@ class Groups(Case):
 
 
 class Pages(Case):
-    def test_defences_that_tie_keep_their_point_and_get_numbers_that_can_be_read(self):
-        points = {f"defence {number}": (0.99, 0.83) for number in range(12)}
-        with figures.style():
-            figure = figures.trade_off(points, ())
-            figures.render(figure, "png")
-        (axes,) = figure.axes
-        self.assertEqual({tuple(line.get_xydata()[0]) for line in axes.lines}, {(99, 83)})
-        boxes = [text.get_window_extent() for text in axes.texts]
-        self.assertEqual([box.count_overlaps(boxes) for box in boxes], [1] * 12)
+    def test_curves_give_a_long_warmup_little_room(self):
+        lines = {"all": [dict.fromkeys(range(1, 141), 0.5)]}
+        for first_strike, first_shown in ((101, 96), (11, -5.95)):
+            (axes,) = figures.curves({"Accuracy": lines}, [first_strike]).axes
+            self.assertAlmostEqual(axes.get_xlim()[0], first_shown)
+
+    def test_a_ruined_model_is_as_dark_as_a_backdoored_one(self):
+        cells = {"clean": (0.8, 0.0), "ruined": (0.08, 0.0), "untriggered": (0.08, None)}
+        summaries = {
+            ("mean", attack): [{"end_accuracy": accuracy, "end_attack_success": success}]
+            for attack, (accuracy, success) in cells.items()
+        }
+        (image,) = figures.heat_map(summaries).axes[0].images
+        np.testing.assert_allclose(image.get_array(), [[0, 90, 90]])
 
     def test_a_full_legend_of_long_labels_leaves_the_curves_room(self):
         lines = {f"server_rate=0.1, attack.rate={n / 1000}": [{1: 0, 2: 1}] for n in range(24)}

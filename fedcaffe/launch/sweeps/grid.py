@@ -32,6 +32,8 @@ class SweepFile(Settings):
     seeds: List[NonNegativeInt] = Field(default=[1], min_length=1)
     set: Dict[str, Any] = {}
     grid: Dict[str, Any] = {}
+    names: Dict[str, str] = {}
+    """What a ranking's report calls some of the grid's entries."""
 
     @model_validator(mode="after")
     def _check(self) -> SweepFile:
@@ -41,11 +43,14 @@ class SweepFile(Settings):
             )
             if not (values and (is_named or isinstance(values, list))):
                 raise ValueError(f"grid.{axis} must be a list of values, or names with settings")
+        labels = {value_label(label) for values in self.grid.values() for label in values}
+        for label in self.names.keys() - labels:
+            raise ValueError(f"names has '{label}', which is no entry of the grid")
         runs = len(self.seeds) * math.prod(map(len, self.grid.values()))
         if runs > MAX_RUNS:
             raise ValueError(f"the grid has {runs:,} runs, over the limit of {MAX_RUNS:,}")
         for name, values in {"seeds": self.seeds, **self.grid}.items():
-            if len(dict.fromkeys(map(_label, values))) < len(values):
+            if len(dict.fromkeys(map(value_label, values))) < len(values):
                 raise ValueError(f"{name} lists a value twice")
         return self
 
@@ -60,7 +65,7 @@ class Cell:
 
     @property
     def folder(self) -> Path:
-        return Path("runs", *map(_folder_name, self.labels), f"seed-{self.seed}")
+        return Path("runs", *map(folder_name, self.labels), f"seed-{self.seed}")
 
     def __str__(self) -> str:
         return ", ".join([*self.labels, f"seed {self.seed}"])
@@ -128,17 +133,17 @@ def _settings(parts: Sequence[Mapping[str, Any]], files: dict[str, Any]) -> dict
     return settings
 
 
-def _label(value: Any) -> str:
+def value_label(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 
 def _variants(axis: str, values: Any) -> dict[str, dict[str, Any]]:
     if isinstance(values, dict):
-        return {_label(name): settings for name, settings in values.items()}
-    return {_label(value): {axis: value} for value in values}
+        return {value_label(name): settings for name, settings in values.items()}
+    return {value_label(value): {axis: value} for value in values}
 
 
-def _folder_name(label: str) -> str:
+def folder_name(label: str) -> str:
     """Distinct for distinct labels, also where the file system ignores case."""
     plain = re.sub(r"[^a-z0-9_.-]+", "_", label.lower()).strip("._")[:40]
     return (

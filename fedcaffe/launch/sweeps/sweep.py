@@ -6,7 +6,7 @@ import json
 import logging
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence, Sized
 
 from fedcaffe.config.formats import INFO
 from fedcaffe.config.from_python import plain
@@ -111,7 +111,7 @@ def applicable_cells(grid: Grid, data: Data) -> list[Cell]:
     return kept or cells  # With nothing left, the first cell is refused by name.
 
 
-def require_no_failures(failures: Collection[Path], count: int) -> None:
+def require_no_failures(failures: Sized, count: int) -> None:
     if failures:
         raise RunError(f"{len(failures)} of {count} runs failed; --resume tries them again")
 

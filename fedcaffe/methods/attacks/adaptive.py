@@ -19,6 +19,8 @@ _CHALLENGERS_TRIES = 3
 _TOLERANCE = 1e-3
 """Gains that differ by less than this share of the spread are equal."""
 _FIRST_LENGTH, _LOST_BELOW = 0.7, 0.1
+_CLIFF = 0.3
+"""A longer shift counts as rejected if it loses this share of the gain."""
 _MEMORY = 2
 """How many times as much the earlier goals count as a new one, if none of them has gone in."""
 _BOLDER, _WARIER, _WARIEST = 1.1, 0.8, 0.25
@@ -31,6 +33,8 @@ class _Best(NamedTuple):
     shape: Shape
     length: float
     step: np.ndarray
+    rejected: np.ndarray | None
+    """The step that follows a longer shift, if the defence then lets much less of it through."""
 
 
 class Adaptive(Searching):
@@ -47,7 +51,7 @@ class Adaptive(Searching):
     aim: Optional[Literal["backdoor", "accuracy"]] = None
     """What it harms. By default the accuracy if `attack.method` is an untargeted one."""
     tries: int = Field(default=9, ge=6)
-    """About how often it calls the defence in a round. The first strike does so for each shape."""
+    """Calls of the defence in a round, or up to 3 more. The first strike has as many a shape."""
 
     @property
     def poisons(self) -> bool:  # type: ignore[override]
@@ -99,7 +103,8 @@ class Adaptive(Searching):
             state[f"length {index}"] = np.array(found[index].length)
         leader = max(found, key=lambda index: found[index].gain)
         state.update(leader=np.array(leader), strikes=np.array(state.get("strikes", 0) + 1))
-        best, caution = found[leader], float(state.get("caution", 1))
+        best = found[leader]
+        caution = 1 if best.rejected is None else float(state.get("caution", 1))
         sent, step, gain = best.shape(best.length * caution), best.step, best.gain
         if caution < 1:
             step = copy(sent).step
@@ -107,8 +112,9 @@ class Adaptive(Searching):
         if as_trained is not None:
             plain_step = copy(as_trained).step
             if options[leader].gain(plain_step) > gain + _TOLERANCE * crowd.spread:
-                sent, step = as_trained, plain_step
-        state.update(_expectation(sent, step, crowd))
+                return as_trained, plain_step
+        if best.rejected is not None:
+            state.update(_expectation(sent, step, best.rejected, crowd))
         return sent, step
 
     def _budgets(self, count: int, state: MethodState) -> dict[int, int]:
@@ -145,15 +151,20 @@ def _best_of(option: Option, last: float, tries: int, crowd: Crowd, copy: Defenc
 
     start, factor = (last, 1.2) if last > _LOST_BELOW else (_FIRST_LENGTH, 2)
     found = best_length(gain, start, factor, option.longest, tries, _TOLERANCE * crowd.spread)
-    return _Best(found.gain, shape, found.length, steps[found.length])
+    step = steps[found.length]
+    longer = (steps[length] for length in sorted(steps) if length > found.length)
+    fallen = (each for each in longer if option.gain(each) < found.gain - _CLIFF * abs(found.gain))
+    return _Best(found.gain, shape, found.length, step, next(fallen, None))
 
 
-def _expectation(sent: np.ndarray, step: np.ndarray, crowd: Crowd) -> MethodState:
-    """A probe for the shift, and what it reads of a step without it, and beyond that with it."""
+def _expectation(
+    sent: np.ndarray, step: np.ndarray, rejected: np.ndarray, crowd: Crowd
+) -> MethodState:
+    """A probe for the shift, what it reads if that is rejected, and how much more if it goes in."""
     # The shift shows best in the values that honest updates leave alone.
     variances = crowd.deviations[crowd.learned] ** 2
     shift = (sent.mean(axis=0) - crowd.mean)[crowd.learned]
     probe = shift / (variances + (variances.mean() or 1))
-    without = crowd.product(probe, crowd.mean)
+    without = crowd.product(probe, rejected)
     expected = crowd.product(probe, step) - without
     return {"probe": probe, "without": np.array(without), "expected": np.array(expected)}

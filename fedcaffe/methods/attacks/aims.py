@@ -12,6 +12,8 @@ from fedcaffe.methods.attacks.defence_copy import DefenceCopy
 from fedcaffe.methods.attacks.shapes import Crowd, Shape
 
 _RUINOUS = 1000
+_LASTING = 1.5
+"""How much more a shift along the deviations counts. It is alike in every round, and adds up."""
 
 
 class Option(NamedTuple):
@@ -53,6 +55,7 @@ def accuracy_options(crowd: Crowd, strikers: int) -> list[Option]:
     def option(kind: Callable[..., Shape], direction: np.ndarray) -> Option:
         unit = crowd.scaled(direction) / crowd.spread
         shape = partial(kind, crowd, direction, strikers)
+        unit *= _LASTING if direction is outwards else 1
         return Option(shape, lambda step: crowd.product(step - crowd.mean, unit), _RUINOUS)
 
     options = [option(shapes.alike, each) for each in (outwards, backwards, against_signs)]

@@ -22,7 +22,7 @@ __all__ = ["Adversary", "Arrays", "AttackContext", "Sending", "Strike", "Trainin
 
 Threat = Literal["blind", "rule", "updates"]
 THREATS: tuple[Threat, ...] = ("blind", "rule", "updates")
-"""What an attack knows: nothing of the defence, its rule, or the honest updates as well."""
+"""What an attack knows: nothing of the defence, its rule, or its rule and the honest updates."""
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,8 @@ class Sending(Choice):
     """False for untargeted attacks, whose senders train as honest participants do."""
     reads_on_device: ClassVar[bool] = False
     """Whether it reads updates through `methods.matrix` alone. Users' classes get arrays."""
-    threat: ClassVar[Threat] = "updates"
-    """What it makes use of, by which a table files it. `send` is shown the honest updates."""
+    threat: ClassVar[Threat] = "blind"
+    """Where a table files it: `rule` if it tries the defence, `updates` if with the honest ones."""
 
     @abstractmethod
     def send(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
@@ -112,6 +112,8 @@ class Sending(Choice):
 
 class Searching(Sending):
     """Tries updates on a copy of the defence. Summed gradients change with the updates."""
+
+    threat: ClassVar[Threat] = "updates"
 
     @abstractmethod
     def search(
@@ -153,7 +155,7 @@ class Adversary(Choice):
     reserve_options: ClassVar[Tuple[str, ...]] = ()
     """Its options that only `reserve` reads. A run with `attack.extra_data` warns of them."""
     threat: ClassVar[Threat] = "blind"
-    """What it makes use of, by which a table files it. Say `rule` if it tries the defence."""
+    """Where a table files it: `rule` if it tries the defence."""
 
     def check(self, preview: Preview) -> None:
         """Raise InputError, before the run starts, if it cannot work on this data and trigger."""

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from fedcaffe.methods.attacks.base import AttackContext, Searching, Threat
 from fedcaffe.methods.attacks.untargeted import observed
+from fedcaffe.methods.matrix import finite_rows
 from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.logits import predictions
 from layers.data.batches import Examples
@@ -41,13 +42,15 @@ class CriticalLayers(Searching):
     def search(
         self, own: np.ndarray, honest: np.ndarray, context: AttackContext, state: MethodState
     ) -> tuple[np.ndarray, MethodState]:
-        imitated = context.clean_updates(len(own) + len(honest))
-        others = imitated[len(own) :]
-        mean = observed(imitated, others).mean(axis=0)
+        others = context.clean_updates(len(own) + len(honest))[len(own) :]
+        trained, others = own[finite_rows(own)], others[finite_rows(others)]
+        if not len(trained):
+            return own, state
+        mean = observed(trained, others).mean(axis=0)
         spans, copy = self._critical_spans(context), context.try_defence.among(others)
 
         def rows(spans: Sequence[slice], scale: float) -> np.ndarray:
-            return np.tile(crafted(mean, own[0], spans, scale), (len(own), 1))
+            return np.tile(crafted(mean, trained[0], spans, scale), (len(own), 1))
 
         while len(spans) > 1 and not (copy(rows(spans, 1)).weights[: len(own)] > 0).any():
             spans = spans[:-1]

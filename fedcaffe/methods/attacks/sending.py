@@ -36,7 +36,6 @@ class Plain(Sending):
     """The update as it was trained."""
 
     reads_on_device: ClassVar[bool] = True
-    threat: ClassVar[Threat] = "blind"
 
     def send(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
         return own
@@ -55,7 +54,6 @@ class Scale(Scaling):
     Bagdasaryan, Veit, Hua, Estrin and Shmatikov, How To Backdoor Federated Learning, 2020.
     """
 
-    threat: ClassVar[Threat] = "blind"
     factor: float = 100
     """The multiple."""
 
@@ -70,8 +68,6 @@ class Replace(Scaling):
     Bagdasaryan, Veit, Hua, Estrin and Shmatikov, How To Backdoor Federated Learning, 2020.
     """
 
-    threat: ClassVar[Threat] = "blind"
-
     def factors(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
         return np.full(len(own), context.cohort / context.server_rate / len(own))
 
@@ -83,6 +79,7 @@ class Bounded(Scaling):
     Bagdasaryan, Veit, Hua, Estrin and Shmatikov, How To Backdoor Federated Learning, 2020.
     """
 
+    threat: ClassVar[Threat] = "updates"
     bound: Optional[float] = Field(default=None, gt=0)
     """By default the server's on updates (`clip`, `defence.bound`), else the median honest norm."""
 

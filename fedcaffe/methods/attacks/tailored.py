@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
-from fedcaffe.methods.attacks.base import AttackContext
+from fedcaffe.methods.attacks.base import AttackContext, Threat
 from fedcaffe.methods.attacks.untargeted import Forging, Untargeted
 from fedcaffe.methods.defences.distances import krum_ranking
 from fedcaffe.methods.matrix import gram, norms, products_with, squared_distances
@@ -77,6 +77,8 @@ class FangKrum(Forging):
     Fang, Cao, Jia and Gong, Local Model Poisoning Attacks to Byzantine-Robust Federated
     Learning, 2020.
     """
+
+    threat: ClassVar[Threat] = "updates"
 
     def forged(self, own: np.ndarray, honest: np.ndarray, context: AttackContext) -> np.ndarray:
         attackers, mean = len(own), honest.mean(axis=0)

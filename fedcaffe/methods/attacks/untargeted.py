@@ -9,7 +9,7 @@ from typing import ClassVar, Optional
 import numpy as np
 from pydantic import Field
 
-from fedcaffe.methods.attacks.base import AttackContext, Sending, Threat
+from fedcaffe.methods.attacks.base import AttackContext, Sending
 
 
 def observed(own: np.ndarray, honest: np.ndarray) -> np.ndarray:
@@ -51,7 +51,6 @@ class SignFlip(Untargeted):
     sent = -factor (L - G).
     """
 
-    threat: ClassVar[Threat] = "blind"
     factor: float = Field(default=1, gt=0)
     """The multiple."""
 
@@ -97,7 +96,6 @@ class Gaussian(Forging):
     Blanchard, El Mhamdi, Guerraoui and Stainer, Machine Learning with Adversaries, 2017.
     """
 
-    threat: ClassVar[Threat] = "blind"
     sigma: float = Field(default=1, gt=0)
     """Standard deviation on each parameter."""
 

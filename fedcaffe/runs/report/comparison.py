@@ -37,11 +37,14 @@ class Comparison:
         }
 
     def table(self) -> list[list[str]]:
-        """A header and a row for each group, without measures that no run has."""
+        """A header and a row for each group, without measures that no run has, or that repeat."""
         groups = self.summaries
-        measures = [
-            m for m in summary.MEASURES if any(summary.over_seeds(g, m) for g in groups.values())
-        ]
+        runs = [each for group in groups.values() for each in group]
+        measures = list(dict.fromkeys([*summary.AT_THE_END.values(), *summary.MEASURES]))
+        measures = [m for m in measures if any(each[m] is not None for each in runs)]
+        for last, end in summary.AT_THE_END.items():
+            if all(each[last] == each[end] for each in runs):
+                measures = [measure for measure in measures if measure != last]
         rows = [
             [*labels, str(len(group)), *(summary.cell(group, measure) for measure in measures)]
             for labels, group in groups.items()

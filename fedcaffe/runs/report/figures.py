@@ -9,28 +9,35 @@ import matplotlib
 import numpy as np
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.report import summary
-from fedcaffe.runs.report.spacing import apart
 
-_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#7A5195"]
+GREY = "#C4C9CF"
+COLUMN, PAGE = 3.4, 7.0
+"""The widths of a two-column paper, in inches."""
 _LINE_STYLES = ["-", "--", ":", "-."]
-_SIZE = (4.6, 3.1)
+_SIZE = (COLUMN, 2.3)
+_LETTER = 0.06
+_WARMUP_SHARE = 0.3
+"""The most of a plot's width that the rounds before the first strike may take."""
 _STYLE: Any = {
-    "font.size": 9,
-    "axes.titlesize": 10,
+    "font.size": 8,
+    "axes.titlesize": 8,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
-    "legend.fontsize": 8,
+    "legend.fontsize": 7,
+    "legend.columnspacing": 1,
+    "legend.handletextpad": 0.5,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
     "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
     "text.parse_math": False,  # A user's $ is only a $.
 }
 _MAX_VECTOR_SHAPES = 500
-_LABEL_SHARE = np.array([0.045, 0.075])  # Of the axes' width and height.
 
 Line = Sequence[Mapping[int, float]]
 """One curve for each seed."""
@@ -42,18 +49,38 @@ def style() -> Any:
 
 def render(figure: Figure, kind: str) -> bytes:
     stream = io.BytesIO()
-    figure.savefig(stream, format=kind.lower(), dpi=160)
+    figure.savefig(stream, format=kind.lower(), dpi=220)
     figure.set_layout_engine("none")  # It is laid out now, and another format need not wait.
     return stream.getvalue()
 
 
-def _axes(size: tuple[float, float] = _SIZE, **grid: Any) -> tuple[Figure, Any]:
+def new_axes(size: tuple[float, float] = _SIZE, **grid: Any) -> tuple[Figure, Any]:
     figure = Figure(size, layout="constrained")
     return figure, figure.subplots(**grid)
 
 
-def _legend_columns(labels: Iterable[str]) -> int:
-    return max(1, min(3, 56 // (max(map(len, labels), default=0) + 6)))
+def shortened(label: str, most: int = 32) -> str:
+    """Without its middle, if it would crowd out the plot. The tables have it whole."""
+    return label if len(label) <= most else f"{label[: most // 2]}…{label[1 - most // 2 :]}"
+
+
+def _legend_columns(labels: Iterable[str], width: float) -> int:
+    longest = max(map(len, labels), default=0)
+    return max(1, int(width / _LETTER) // (longest + 7))
+
+
+def legend_below(figure: Figure, handles: Mapping[str, Any], columns: int | None = None) -> None:
+    labels = [shortened(label, 48) for label in handles]
+    columns = columns or _legend_columns(labels, figure.get_figwidth())
+    figure.legend(list(handles.values()), labels, loc="outside lower center", ncols=columns)
+
+
+def label_rounds(axes: Any, measure: str, is_whole_range: bool = True) -> None:
+    axes.set(xlabel="Round", ylabel=f"{measure} (%)")
+    if is_whole_range:
+        axes.set_ylim(-2, 104)
+    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
+    axes.grid(axis="y", alpha=0.25)
 
 
 def _draw_curves(axes: Any, lines: Mapping[str, Line], strikes: Sequence[int], name: str) -> None:
@@ -64,9 +91,9 @@ def _draw_curves(axes: Any, lines: Mapping[str, Line], strikes: Sequence[int], n
             continue
         points = [summary.Interval.of([c[r] for c in seeds if r in c]) for r in rounds]
         mean, margin = 100 * np.array(points).T
-        cycle, colour = divmod(index, len(_COLOURS))
+        cycle, colour = divmod(index, len(COLOURS))
         look: dict[str, Any] = {
-            "color": _COLOURS[colour],
+            "color": COLOURS[colour],
             "linestyle": _LINE_STYLES[cycle % len(_LINE_STYLES)],
         }
         look["zorder"] = 2 if index else 3
@@ -76,60 +103,41 @@ def _draw_curves(axes: Any, lines: Mapping[str, Line], strikes: Sequence[int], n
     if strikes:
         marks = {"marker": "v", "ms": 4, "color": "#B00020", "ls": "", "clip_on": False}
         (handles["strike"],) = axes.plot(strikes, [104] * len(strikes), **marks)
-    axes.set(xlabel="Round", ylabel=f"{name} (%)", ylim=(-2, 104))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.grid(axis="y", alpha=0.25)
-    columns = _legend_columns(handles)
-    place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17), "ncols": columns}
-    axes.legend(list(handles.values()), list(handles), **place)
+        _skip_warmup(axes, strikes[0])
+    label_rounds(axes, name)
+    labels = [shortened(label, 48) for label in handles]
+    place = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.22)}
+    axes.legend(
+        list(handles.values()), labels, ncols=_legend_columns(labels, COLUMN - 0.5), **place
+    )
+
+
+def _skip_warmup(axes: Any, first_strike: int) -> None:
+    """Where the rounds before the first strike would fill the plot, show only the last of them."""
+    first, last = axes.dataLim.intervalx
+    attacked = last - first_strike + 1
+    if attacked > 2 and first_strike - 1 - first > _WARMUP_SHARE * (last - first):
+        axes.set_xlim(first_strike - 1 - attacked / 10, last + attacked / 40)
 
 
 def curves(
     panels: Mapping[str, Mapping[str, Line]], strikes: Sequence[int], title: str = ""
 ) -> Figure:
     """Side by side, a panel for each measure: means over seeds, in their 95% intervals."""
-    legend_rows = max(len(lines) / _legend_columns(lines) for lines in panels.values())
-    size = (_SIZE[0] * len(panels), _SIZE[1] + 0.2 * legend_rows)
-    figure, grid = _axes(size, ncols=len(panels), squeeze=False)
+    legend_rows = max(
+        len(lines) / _legend_columns(lines, COLUMN - 0.5) for lines in panels.values()
+    )
+    size = (_SIZE[0] * len(panels), _SIZE[1] + 0.16 * legend_rows)
+    figure, grid = new_axes(size, ncols=len(panels), squeeze=False)
     for axes, (name, lines) in zip(grid[0], panels.items()):
         _draw_curves(axes, lines, strikes, name)
-        axes.set_title(title, pad=10)
-    return figure
-
-
-def overlaid(name: str, front: Mapping[str, Line], behind: Sequence[Line], title: str) -> Figure:
-    """A few named lines, before the means of many others."""
-    figure = curves({name: front}, (), title)
-    for seeds in behind:
-        rounds = sorted({round for curve in seeds for round in curve})
-        means = [100 * np.mean([c[round] for c in seeds if round in c]) for round in rounds]
-        figure.axes[0].plot(rounds, means, color="#C4C9CF", lw=0.7, zorder=1)
-    return figure
-
-
-def trade_off(points: Mapping[str, tuple[float, float]], own: Sequence[str]) -> Figure:
-    """Each point is a harm and an accuracy. Numbers stand for the names, which would overlap."""
-    figure, axes = _axes((_SIZE[0], _SIZE[1] + 0.17 * len(points) / _legend_columns(points)))
-    places = 100 * np.array(list(points.values()))
-    unit = _LABEL_SHARE * np.array([100, max(np.ptp(places[:, 1]), 1)])
-    labelled = zip(points, places, unit * apart(places / unit))
-    for number, (name, place, label) in enumerate(labelled, 1):
-        colour = _COLOURS[name in own]
-        axes.plot(*zip(place, label), color=colour, lw=0.6, marker=".", ms=3, zorder=1)
-        axes.scatter(*label, 100, colour, lw=0, zorder=2)
-        axes.text(*label, number, color="white", size=6.5, ha="center", va="center_baseline")
-    axes.set(xlabel="Harm of the worst attack (%)", ylabel="Accuracy (%)")
-    axes.update_datalim([(0, places[0, 1]), (100, places[0, 1] + 1)])
-    axes.grid(alpha=0.25)
-    labels = [f"{number} {name}" for number, name in enumerate(points, 1)]
-    marks, columns = [Patch(visible=False)] * len(points), _legend_columns(points)
-    figure.legend(marks, labels, loc="outside lower center", ncols=columns, handlelength=0)
+        axes.set_title(shortened(title, 52), pad=10)
     return figure
 
 
 def partition(counts: np.ndarray) -> Figure:
     """A bar for each class, with a segment for each participant."""
-    figure, axes = _axes()
+    figure, axes = new_axes()
     ends = counts.cumsum(axis=0)
     holders, classes = np.nonzero(counts)
     right = ends[holders, classes]
@@ -151,8 +159,8 @@ def partition(counts: np.ndarray) -> Figure:
 
 
 def participants(run: Run, column: str, name: str) -> Figure:
-    figure, axes = _axes()
-    looks = {0: ("honest", _COLOURS[0], "o", 9), 1: ("attacker", _COLOURS[1], "X", 30)}
+    figure, axes = new_axes()
+    looks = {0: ("honest", COLOURS[0], "o", 9), 1: ("attacker", COLOURS[1], "X", 30)}
     values = np.array([row[column] for row in run.participants], float)
     rounds, flags = (
         np.array([row[key] for row in run.participants]) for key in ("round", "attacker")
@@ -175,7 +183,7 @@ def participants(run: Run, column: str, name: str) -> Figure:
         axes.set_ylim(-0.04 * positive.max(initial=1e-9), 1.1 * positive.max(initial=1e-9))
     axes.set(xlabel="Round", ylabel=name)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2)
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22), ncols=2)
     return figure
 
 
@@ -200,37 +208,52 @@ def gallery(exhibits: Mapping[str, np.ndarray], attention: bool) -> Figure:
         axes.set(xticks=[], yticks=[])
         # A frame, or a white trigger at the edge would vanish into the page.
         for spine in axes.spines.values():
-            spine.set(visible=True, color=_COLOURS[0], position=("outward", 0.6))
-        axes.set_title("" if row else views[column], fontsize=9)
+            spine.set(visible=True, color=COLOURS[0], position=("outward", 0.6))
+        axes.set_title("" if row else views[column], fontsize=8)
         if attention:
             heat = exhibits["maps"][column, row]
             axes.imshow(heat, cmap="inferno", alpha=0.6, vmin=0, vmax=1, interpolation="none")
             said = f"class {exhibits['predicted'][column, row]}"
-            axes.text(0.5, -0.04, said, transform=axes.transAxes, ha="center", va="top", size=8)
+            axes.text(0.5, -0.04, said, transform=axes.transAxes, ha="center", va="top", size=7)
     return figure
 
 
-def heat_map(summaries: Mapping[tuple[str, ...], Sequence[dict[str, Any]]], when: str) -> Figure:
-    """For two axes: colour and large type for attack success, small type for accuracy."""
+def heat_map(summaries: Mapping[tuple[str, ...], Sequence[dict[str, Any]]]) -> Figure:
+    """Attack success (accuracy) on two axes. A ruined model is as dark as a backdoored one."""
     rows, columns = (list(dict.fromkeys(key[i] for key in summaries)) for i in (0, 1))
-    figure, axes = _axes((max(_SIZE[0], 2 + 0.72 * len(columns)), 1.7 + 0.32 * len(rows)))
+    accuracies = {
+        key: summary.over_seeds(group, "end_accuracy") for key, group in summaries.items()
+    }
+    known = {key: accuracy.mean for key, accuracy in accuracies.items() if accuracy}
+    cells = {}
+    for (row, column), accuracy in known.items():
+        success = summary.over_seeds(summaries[row, column], "end_attack_success")
+        harm, text = 1 - accuracy / (max(known.values()) or 1), f"({100 * accuracy:.0f})"
+        if success:
+            harm, text = max(harm, success.mean), f"{100 * success.mean:.0f} {text}"
+        cells[rows.index(row), columns.index(column)] = harm, text
+    return shaded(rows, columns, cells)
+
+
+def shaded(
+    rows: Sequence[str], columns: Sequence[str], cells: Mapping[tuple[int, int], tuple[float, str]]
+) -> Figure:
+    """A grid of texts, each on the shade of its harm. A cell without a result is grey."""
+    rows, columns = [shortened(each) for each in rows], [shortened(each, 48) for each in columns]
+    letters = max((len(text) for _, text in cells.values()), default=1)
+    width = 0.6 + _LETTER * max(map(len, rows)) + (0.08 + _LETTER * letters) * len(columns)
+    width = COLUMN if width <= COLUMN else max(width, PAGE)
+    height = 0.4 + 0.8 * _LETTER * max(map(len, columns)) + 0.17 * max(len(rows), 5)
+    figure, axes = new_axes((width, height))
     shades = np.full((len(rows), len(columns)), np.nan)
-    for labels, group in summaries.items():
-        row, column = rows.index(labels[0]), columns.index(labels[1])
-        success, accuracy = (summary.over_seeds(group, m) for m in ("attack_success", "accuracy"))
-        if success and accuracy:
-            shades[row, column] = 100 * success.mean
-            look = {"color": "white" if success.mean > 0.55 else "black", "va": "center_baseline"}
-            axes.text(column, row, f"{100 * success.mean:.0f}", ha="right", weight="bold", **look)
-            axes.text(column, row, f" ({100 * accuracy.mean:.0f})", ha="left", size=7.5, **look)
-        elif accuracy:
-            axes.text(
-                column, row, f"({100 * accuracy.mean:.0f})", ha="center", va="center", size=7.5
-            )
-    image = axes.imshow(shades, cmap="Reds", vmin=0, vmax=100, aspect="auto")
-    axes.set_xticks(range(len(columns)), columns, rotation=30, ha="right", rotation_mode="anchor")
+    for (row, column), (harm, text) in cells.items():
+        shades[row, column] = 100 * harm
+        colour = "white" if harm > 0.55 else "black"
+        axes.text(column, row, text, color=colour, size=7, ha="center", va="center_baseline")
+    axes.set_facecolor(GREY)
+    image = axes.imshow(shades, cmap="Reds", vmin=0, vmax=100, aspect="auto", interpolation="none")
+    axes.set_xticks(range(len(columns)), columns, rotation=50, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(len(rows)), rows)
-    axes.set_title(f"Attack success % (accuracy %), {when}")
     axes.spines[:].set_visible(False)
-    figure.colorbar(image, ax=axes, shrink=0.7, aspect=30)
+    figure.colorbar(image, ax=axes, aspect=30, pad=0.02, label="Harm (%)")
     return figure

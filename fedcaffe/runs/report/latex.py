@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import textwrap
+
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -13,13 +15,45 @@ _LATEX = {
     "±": r"$\pm$",
     "≥": r"$\geq$",
     "–": "--",
+    "†": r"$\dagger$",
+    "|": r"\textbar{}",
+    "*": "{*}",
 }
+_ESCAPES = str.maketrans(_LATEX)
+_COLUMN_CHARACTERS, _HEADER_CHARACTERS = 55, 11
 
 
 def latex(table: list[list[str]], axes: int) -> str:
     """The first row is the header, and the first `axes` columns are labels."""
-    escapes = str.maketrans(_LATEX)
-    header, *rows = (" & ".join(cell.translate(escapes) for cell in row) + r" \\" for row in table)
-    start = f"\\begin{{tabular}}{{{'l' * axes}{'r' * (len(table[0]) - axes)}}}"
+    return _tabular([[cell.translate(_ESCAPES) for cell in row] for row in table], axes)
+
+
+def captioned(table: list[list[str]], axes: int, caption: str, number: int) -> str:
+    """The table as a float, which is as wide as the page if it must be. It needs no package."""
+    header, *rows = table
+    stacked = [textwrap.wrap(cell, _HEADER_CHARACTERS, break_long_words=False) for cell in header]
+    columns = ([*lines, *cells] for lines, *cells in zip(stacked, *rows))
+    width = sum(max(map(len, column), default=0) + 2 for column in columns)
+    kind = "table*" if width > _COLUMN_CHARACTERS else "table"
+    escaped = [[cell.translate(_ESCAPES) for cell in row] for row in rows]
+    heads = [_stack(lines, "l" if index < axes else "r") for index, lines in enumerate(stacked)]
+    lines = [
+        f"\\begin{{{kind}}}[tp]",
+        f"\\caption{{{caption.translate(_ESCAPES)}}}",
+        f"\\label{{tab:fedcaffe-{number}}}",
+        r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
+        _tabular([heads, *escaped], axes) + f"\\end{{{kind}}}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _stack(lines: list[str], side: str) -> str:
+    escaped = r"\\".join(line.translate(_ESCAPES) for line in lines)
+    return f"\\begin{{tabular}}[b]{{@{{}}{side}@{{}}}}{escaped}\\end{{tabular}}"
+
+
+def _tabular(escaped: list[list[str]], axes: int) -> str:
+    header, *rows = (" & ".join(row) + r" \\" for row in escaped)
+    start = f"\\begin{{tabular}}{{{'l' * axes}{'r' * (len(escaped[0]) - axes)}}}"
     lines = [start, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
     return "\n".join(lines) + "\n"

@@ -86,10 +86,11 @@ def _in_parts(groups: dict[str, list[Run]]) -> list[dict[str, list[Run]]]:
 
 def _comparison_exhibits(comparison: Comparison) -> Iterator[Exhibit]:
     if len(comparison.axes) == 2:
-        caption = f"{comparison.axes[0]} against {comparison.axes[1]}; means over seeds."
-        yield Exhibit(
-            "Overview", "heat-map", caption, figures.heat_map(comparison.summaries, "last round")
+        caption = (
+            f"Attack success % (accuracy %), for {' against '.join(comparison.axes)}. The shade is "
+            "the success or, if that is more, the share of the best accuracy that is lost."
         )
+        yield Exhibit("Overview", "heat-map", caption, figures.heat_map(comparison.summaries))
     panels: dict[tuple[str, ...], dict[str, list[Run]]] = {}
     for labels, runs in comparison.groups.items():
         panels.setdefault(labels[:-1], {})[labels[-1] if labels else "all"] = runs

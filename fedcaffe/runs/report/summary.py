@@ -16,18 +16,20 @@ from fedcaffe.runs.lifespan import lifespan_of
 from fedcaffe.runs.reader import Run
 
 MEASURES = {
-    "accuracy": "Accuracy %",
+    "accuracy": "Last round: accuracy %",
     "accuracy_lost": "Accuracy lost %",
-    "attack_success": "Attack success %",
+    "attack_success": "Last round: attack success %",
     "peak_attack_success": "Peak %",
-    "repaired_accuracy": "Repaired: accuracy %",
-    "repaired_attack_success": "Repaired: attack success %",
     "lifespan": "Lifespan, rounds",
-    "attackers_stopped": "Attackers stopped %",
-    "honest_wronged": "Honest wronged %",
+    "attackers_stopped": "Attackers stopped (TPR) %",
+    "honest_wronged": "Honest wronged (FPR) %",
     "auc": "AUC %",
     "defence_seconds": "Defence, ms",
+    "end_accuracy": "Accuracy %",
+    "end_attack_success": "Attack success %",
 }
+AT_THE_END = {"accuracy": "end_accuracy", "attack_success": "end_attack_success"}
+"""For a measure of the last round, that which rankings and reports lead with."""
 _SCALES = {"lifespan": 1, "defence_seconds": 1000}
 
 
@@ -48,7 +50,7 @@ def curve(run: Run, column: str) -> dict[int, float]:
     return {row["round"]: row[column] for row in run.metrics if row.get(column) is not None}
 
 
-def repaired_scores(run: Run, round: int) -> dict[str, Any]:
+def _repaired_scores(run: Run, round: int) -> dict[str, Any]:
     """The row of `repair.csv` for that round's repaired model. It is empty if there is none."""
     rows = run.table("repair") if "repair.name" in run.settings and round else []
     return next((row for row in rows if (row["round"], row["model"]) == (round, "repaired")), {})
@@ -73,20 +75,34 @@ def clean_twin(run: Run, others: Sequence[Run]) -> Run | None:
     return next((other for other in clean if _without_attack(other) == wanted), None)
 
 
+def _when_the_attack_ends(run: Run) -> tuple[float | None, float | None]:
+    """The accuracy and the attack success of the model that would be kept then."""
+    accuracy = curve(run, "accuracy")
+    if not accuracy:
+        return None, None
+    stop = run.settings["attack.stop"] or max(accuracy)
+    end = min((round for round in accuracy if round >= stop), default=max(accuracy))
+    if repaired := _repaired_scores(run, end):
+        return repaired["accuracy"], repaired["attack_success"]
+    first = end - run.settings["evaluation.average"]
+    recent = [value for round, value in accuracy.items() if first < round <= end]
+    return float(np.mean(recent)), curve(run, "attack_success").get(end)
+
+
 def summarize(run: Run, clean: Run | None = None) -> dict[str, Any]:
     """Each of MEASURES, or None where it does not apply, and `outlasts_run`."""
     accuracy, success = curve(run, "accuracy"), curve(run, "attack_success")
     strikes, last = strike_rounds(run), max(accuracy, default=0)
     baseline = curve(clean, "accuracy").get(last) if clean and run.info["attackers"] else None
     attacked = [value for round, value in success.items() if strikes and round >= strikes[0]]
-    repaired = repaired_scores(run, last)
+    end_accuracy, end_success = _when_the_attack_ends(run)
     summary: dict[str, Any] = {
         "accuracy": accuracy.get(last),
         "accuracy_lost": None if baseline is None else baseline - accuracy[last],
         "attack_success": success.get(last),
         "peak_attack_success": max(attacked, default=None),
-        "repaired_accuracy": repaired.get("accuracy"),
-        "repaired_attack_success": repaired.get("attack_success"),
+        "end_accuracy": end_accuracy,
+        "end_attack_success": end_success,
         "lifespan": None,
         "outlasts_run": False,
     }

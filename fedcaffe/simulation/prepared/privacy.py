@@ -5,12 +5,16 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
+from fedcaffe.methods.attacks.sending import Honest, Plain, Replace, Scale
+from fedcaffe.methods.attacks.untargeted import Gaussian, SignFlip
 from fedcaffe.methods.clients.calls import keeps_state
 from fedcaffe.methods.defences.private import DPFedAvg
 from fedcaffe.simulation.prepared.roster import Roster
+from layers.loading.plugins import is_built_in
 
 # Whole ones, as the accountant's series for the others often fail to converge, and say so.
 _ORDERS = [*range(2, 65), 96, 128, 256, 512]
+_FROM_OWN_DATA = (Plain, Honest, Scale, Replace, SignFlip, Gaussian)
 
 
 class Privacy(NamedTuple):
@@ -33,7 +37,9 @@ def privacy_of(roster: Roster, first_round: int) -> Privacy | None:
     *stages, rule = experiment.defences.values()
     if not isinstance(rule, DPFedAvg):
         return None
-    is_watched = roster.attackers and experiment.attack.threat != "blind"
+    attack = experiment.attack
+    is_apart = is_built_in(attack.method) and type(attack.sending) in _FROM_OWN_DATA
+    is_watched = roster.attackers and not is_apart
     reasons = {
         "its class is not the built-in one": type(rule) is not DPFedAvg,
         "the warm-up learns from the participants without noise": experiment.warmup.rounds,

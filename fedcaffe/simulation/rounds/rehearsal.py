@@ -52,6 +52,8 @@ class Rehearsal(DefenceCopy):
 
     def among(self, others: np.ndarray) -> DefenceCopy:
         others, places = self.checked(others), np.flatnonzero(~self.striking)
+        if self.simulation.experiment.draws_each:  # Attackers know only the mean cohort.
+            others = others[: len(places)]
         require(
             len(others) <= len(places),
             f"try_defence got {len(others)} rows for the {len(places)} other participants",

@@ -71,9 +71,12 @@ class InARun(Case):
             ("cohorts are listed", {"cohorts": {2: [0, 1, 2, 3]}}),
             ("the client keeps state", {"client": "ditto"}),
             ("what the strikers send", {"attack.attackers": 1, "attack.sending": "adaptive"}),
+            ("what the strikers send", {"attack.attackers": 1, "attack.sending": "mimic"}),
+            ("what the strikers send", {"attack.attackers": 1, "attack.method": "mine:Mine"}),
         ]
     )
     def test_no_epsilon_is_given_under(self, reason, settings):
+        self.write("mine.py", "import fedcaffe\nclass Mine(fedcaffe.Adversary): pass")
         chosen = {**PRIVATE, **settings}
         notices = " ".join(self.simulation(chosen)[0].notices())
         self.assertIn(f"dp_fedavg gives no epsilon, as {reason}", notices)
