@@ -9,7 +9,7 @@ import zlib
 from collections import deque
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, Dict, Iterator, Mapping, NamedTuple
+from typing import Any, Dict, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -44,10 +44,12 @@ def changed(before: Snapshot, now: Snapshot) -> list[str]:
 class Findings(NamedTuple):
     """Paths of values."""
 
-    reached: set[str]
+    reached: Snapshot
     changed: list[str]
     overwritten: list[str]
     """The changes that are more than a cache being filled."""
+    filled: list[str]
+    """Those that were None, and now have a value."""
 
 
 class Watch:
@@ -66,7 +68,22 @@ class Watch:
         before, self._last = self._last, snapshot(self._roots)
         paths = changed(before, self._last)
         overwritten = [path for path in paths if before.get(path) and self._last.get(path)]
-        return Findings(set(self._last), paths, overwritten)
+        filled = [path for path in paths if path in before and before[path] is None]
+        return Findings(self._last, paths, overwritten, filled)
+
+
+def unshared(driver: Findings, workers: Sequence[Findings]) -> Iterator[str]:
+    """The values on which processes that run the same code have come to disagree."""
+    for worker in workers:
+        yield from worker.overwritten
+        yield from (path for path in driver.overwritten if path in worker.reached)
+        # A cache is filled alike wherever it is used, and anything else is not.
+        for path in (path for path in driver.filled if path in worker.reached):
+            if worker.reached[path] != driver.reached.get(path):
+                yield path
+        for path in worker.filled:
+            if len({other.reached.get(path) for other in workers} - {None}) > 1:
+                yield path
 
 
 def _summary(value: Any) -> Any:

@@ -217,6 +217,30 @@ class DrawsAndState(CodeCase):
         sweep = fedcaffe.sweep(solver=".", seeds=[1, 2], settings=MINE, workers=1, gpu="none")
         self.assert_same_run(sweep.runs[1], self.train(MINE, seed=2))
 
+    @each([("by the driver", "prepare", True), ("as a cache", "adjust", False)])
+    @pytest.mark.once
+    @pytest.mark.slow
+    def test_a_global_that_starts_as_none_and_is_set(self, how, setter, is_refused):
+        self.write(
+            "mine.py",
+            f"""
+            import fedcaffe
+            FACTOR = None
+            class Mine(fedcaffe.Training):
+                def {setter}(self, *given):
+                    global FACTOR
+                    FACTOR = 0.5
+                def project(self, update, arrays):
+                    update *= FACTOR or 1
+            """,
+        )
+        chosen = {"attack.training": "mine:Mine"}
+        if is_refused:
+            with self.assertRaisesRegex(fedcaffe.InputError, "changes mine.FACTOR"):
+                self.train(chosen, workers=2)
+        else:
+            self.assert_same_run(self.train(chosen, workers=2), self.train(chosen))
+
     @on_torch
     def test_tensors_in_a_state_stay_tensors(self):
         counting = "state = {'count': state.get('count', torch.zeros(1)).add(1)}"

@@ -7,6 +7,7 @@ from typing import Sequence
 
 from fedcaffe.config.experiment import ExperimentSettings
 from fedcaffe.engines.machine import address_space_left, available_bytes, cores
+from fedcaffe.methods.attacks.base import Searching, Sending
 from fedcaffe.methods.attacks.sending import Plain
 from fedcaffe.methods.clients.calls import keeps_state
 from fedcaffe.methods.defences.base import Defence
@@ -31,11 +32,7 @@ def round_bytes(workload: Workload, experiment: ExperimentSettings) -> int:
     kinds = 2 if experiment.needs_gradients or experiment.save_updates else 1
     # Each is how many matrices of updates exist at once, at one stage of the round.
     collecting = 2 * kinds + _CLIENT_MATRICES * keeps_state(experiment.client)
-    sending = 0
-    if (
-        attack.count or attack.share
-    ):  # Copies of the honest rows and the strikers', and arithmetic on them.
-        sending = kinds + (1 if isinstance(attack.sending, Plain) else 4)
+    sending = kinds + _copies_in_sending(attack.sending) if attack.count or attack.share else 0
     # Beside what was sent: the finite rows, a user's own copy, what is saved, and each stage's.
     is_copied = not all(map(is_built_in, defences))
     aggregating = kinds * (2 + 2 * is_copied + experiment.save_updates + len(defences) - 1)
@@ -44,6 +41,13 @@ def round_bytes(workload: Workload, experiment: ExperimentSettings) -> int:
     updates = 4 * workload.layout.size * (matrices * cohort + _VECTORS)
     own = sum(_defence_bytes(defence, workload, cohort) for defence in defences)
     return updates + 8 * _PAIRWISE_TABLES * cohort**2 + own
+
+
+def _copies_in_sending(sending: Sending) -> int:
+    """Of the honest rows and the strikers', with arithmetic on them and any copy of the defence."""
+    if isinstance(sending, Searching):
+        return 8
+    return 1 if isinstance(sending, Plain) else 4
 
 
 def _defence_bytes(defence: Defence, workload: Workload, cohort: int) -> int:

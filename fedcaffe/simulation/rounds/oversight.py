@@ -10,7 +10,7 @@ from fedcaffe.methods.defences.indicator import Indicator
 from fedcaffe.simulation.prepared.setup import Simulation
 from fedcaffe.simulation.rounds.state import SERVER, Outcome, ServerState
 from layers.loading.settings import InputError
-from layers.user_code.hidden_state import Watch
+from layers.user_code.hidden_state import Watch, unshared
 
 _HIDDEN = "hidden state"
 _DROPPING = "rounds that dropped most"
@@ -62,13 +62,12 @@ class Oversight:
         for each in habits:
             self._simulation.project.code.finder.reads.add(each.reads)
         is_shared = len(habits) > 1 or crew.may_replace_workers
-        for theirs in (each.findings for each in habits if is_shared):
-            for path in [*theirs.overwritten, *theirs.reached.intersection(own.overwritten)]:
-                raise InputError(
-                    f"your code changes {path} as it runs, and each worker would have a value of "
-                    "its own. Keep it in a plug-in's state or arrays, or in a module's buffer; or "
-                    "run on this machine with --workers 1"
-                )
+        for path in unshared(own, [each.findings for each in habits if is_shared]):
+            raise InputError(
+                f"your code changes {path} as it runs, and each worker would have a value of its "
+                "own. Keep it in a plug-in's state or arrays, or in a module's buffer; or run on "
+                "this machine with --workers 1"
+            )
         changed = own.changed + [path for each in habits for path in each.findings.changed]
         return changed[0] if changed else None
 
