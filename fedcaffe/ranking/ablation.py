@@ -8,12 +8,12 @@ from typing import Iterator, Mapping, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedcaffe.methods.attacks.base import Threat
+from fedcaffe.methods.attacks.base import THREATS, Threat
 from fedcaffe.ranking.cautions import cautions
 from fedcaffe.ranking.figures import looks_of
 from fedcaffe.ranking.names import ATTACKERS, THREAT_NAMES
 from fedcaffe.ranking.report import Report
-from fedcaffe.ranking.sheets import Sheet
+from fedcaffe.ranking.sheets import Sheet, over_seeds
 from fedcaffe.ranking.standings import Standings
 from fedcaffe.ranking.wording import attack_in_words, percent
 from fedcaffe.runs.report.figures import COLUMN, legend_below, new_axes, shortened
@@ -37,26 +37,51 @@ class Ablation:
             for value, standings in self.by_value.items()
             for result in standings.results()
         ]
-        found = [
-            f"At {self.key}={value}: {line}"
-            for value, standings in self.by_value.items()
-            for line in cautions(standings, of_table=False)
-        ]
         return Report(
             verdict=[self._verdict(each) for each in first.defences if each in first.own],
-            cautions=found,
-            sheets=[self._sheet(threat) for threat in [*reversed(first.threats), None]],
+            cautions=self._cautions(),
+            sheets=[self._sheet(threat) for threat in [*self._threats, None]],
             exhibits=self._exhibits,
             results=results,
             name=first.name,
             own=first.own,
         )
 
+    @property
+    def _threats(self) -> list[Threat]:
+        """Those of any value, the strongest first."""
+        found = {threat for standings in self.by_value.values() for threat in standings.threats}
+        return [threat for threat in reversed(THREATS) if threat in found]
+
+    @property
+    def _defences(self) -> list[str]:
+        first = self._first
+        return [each for each in first.defences if each in first.own or each not in first.controls]
+
+    def _cautions(self) -> list[str]:
+        found = {value: cautions(standings) for value, standings in self.by_value.items()}
+        for value, standings in self.by_value.items():
+            idle = [
+                d for d in self._defences if d in standings.complete and d not in standings.places
+            ]
+            found[value] += [
+                f"{standings.name(each)} learns too little for its harm to mean anything."
+                for each in idle
+            ]
+        first, *others = found.values()
+        shared = [line for line in first if all(line in lines for lines in others)]
+        return shared + [
+            f"At {self.key}={value}: {line}"
+            for value, lines in found.items()
+            for line in lines
+            if line not in shared
+        ]
+
     def _values(self, defence: str, threat: Threat | None) -> list[np.ndarray]:
         """By value and seed, the worst harm under a threat, or without one the accuracy."""
         found = []
         for standings in self.by_value.values():
-            if defence not in standings.complete:
+            if defence not in standings.complete or threat not in (None, *standings.threats):
                 found.append(np.full(1, np.nan))
             elif threat is None:
                 found.append(standings.values(defence, standings.unattacked, "accuracy"))
@@ -79,14 +104,14 @@ class Ablation:
     def _sheet(self, threat: Threat | None) -> Sheet:
         rows = {
             defence: [percent(each, 1) for each in self._values(defence, threat)]
-            for defence in self._first.defences
+            for defence in self._defences
         }
         title = f"Worst harm % of {ATTACKERS[threat]}" if threat else "Accuracy % without an attack"
-        note = f"A column for each value of {self.key}. ± is the 95% interval over seeds."
+        note = f"A column for each value of {self.key}. {over_seeds(self._first)}"
         return Sheet(title, ["Defence", *self.by_value], rows, note)
 
     def _exhibits(self) -> Iterator[Exhibit]:
-        for threat in reversed(self._first.threats):
+        for threat in self._threats:
             caption = f"The worst harm of {ATTACKERS[threat]}. Bars span the seeds."
             yield Exhibit("Ablation", f"harm-{threat}", caption, self._figure(threat))
         caption = "Accuracy without an attack. Bars span the seeds."
@@ -98,7 +123,7 @@ class Ablation:
         places = _places(list(self.by_value))
         order = np.argsort(places)
         own = [each for each in first.defences if each in first.own]
-        for defence, look in looks_of(own, first.defences).items():
+        for defence, look in looks_of(own, self._defences).items():
             values = [100 * each for each in self._values(defence, threat)]
             low, mean, high = np.array([(v.min(), v.mean(), v.max()) for v in values])[order].T
             (handles[first.name(defence)],) = axes.plot(places[order], mean, lw=1.2, ms=4, **look)

@@ -25,11 +25,11 @@ class Caution(NamedTuple):
     detail: str
 
 
-def cautions(standings: Standings, of_table: bool = True) -> list[str]:
+def cautions(standings: Standings) -> list[str]:
     """Sentences on the table, and then in detail on the user's defences, or on all in brief."""
     own = [each for each in standings.own if each in standings.complete]
     found = [c for defence in own or standings.places for c in _of_defence(standings, defence)]
-    lines = list(_of_table(standings)) if of_table else []
+    lines = list(_of_table(standings))
     for sign in (_WEAKER, _RISING, _SEEDS):
         chosen = [each for each in found if each.sign == sign]
         names = [standings.name(each.defence) for each in chosen]

@@ -53,7 +53,7 @@ def exhibits(standings: Standings) -> Iterator[Exhibit]:
         yield Exhibit("Overview", "threats", caption, _by_threat(standings, looks))
         caption = "Accuracy without an attack, against mean harm. The other defences are grey."
         yield Exhibit("Overview", "trade-off", caption, _trade_off(standings, looks))
-    if standings.places and len(standings.striker_counts(standings.threats[-1])) > 1:
+    if standings.places and len(standings.striker_counts()) > 1:
         caption = f"The worst harm by number of strikers. Under {WITHSTOOD_UNDER:.0%} is withstood."
         yield Exhibit("Overview", "strikers", caption, _by_strikers(standings, looks))
     attacks = with_floors(

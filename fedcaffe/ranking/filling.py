@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Callable, Mapping, NamedTuple, Sequence
 
 from fedcaffe.config.formats import is_run
 from fedcaffe.engines.engine import choose_kind
@@ -30,7 +30,6 @@ class Filler(NamedTuple):
 
     table: RankingTable
     kept: KeptCells | None
-    settings: Mapping[str, Any]
     means: Means
     resume: bool
 
@@ -59,7 +58,7 @@ class Filler(NamedTuple):
         def keep(run: Path) -> None:
             results.append(table.result_of(due[run], Run(run)))
             if kept:
-                kept.keep(due[run], results[-1], self.settings)
+                kept.keep(due[run], results[-1])
             else:
                 add_result(table.results_path, results[-1])
 

@@ -6,14 +6,21 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Mapping, Optional, Sequence
+from typing import Optional, Sequence
 
 from fedcaffe.config.overrides import as_flags
 from fedcaffe.launch.sweeps.grid import AXES, Cell
 from fedcaffe.ranking.entries import Attack
-from fedcaffe.ranking.results import Result, add_result, read_results, run_of
+from fedcaffe.ranking.request import Joined
+from fedcaffe.ranking.results import (
+    Result,
+    add_result,
+    lock_of,
+    read_results,
+    run_of,
+    write_results,
+)
 from fedcaffe.ranking.standings import Standings
-from fedcaffe.ranking.table import RankingTable
 
 
 class KeptResult(Result):
@@ -34,8 +41,9 @@ class KeptResult(Result):
 class KeptCells:
     """The file of a table's rankings, which lies beside their folders, such as `out`."""
 
-    def __init__(self, table: RankingTable, axis: str, out: Path) -> None:
-        self._table, self._axis = table, axis
+    def __init__(self, joined: Joined, out: Path) -> None:
+        table, axis = joined.table, joined.axis
+        self._table, self._axis, self._options = table, axis, joined.options
         self._other = AXES[1 - AXES.index(axis)]
         is_shut = out.parent.is_dir() and not os.access(out.parent, os.W_OK)
         self.path = (out if is_shut else out.parent) / f"{table.grid.name}-kept.csv"
@@ -45,8 +53,9 @@ class KeptCells:
         kept = read_results(self.path, KeptResult)
         return [_plain(each) for each in kept if each.engine.startswith(f"{engine} ")]
 
-    def keep(self, cell: Cell, result: Result, settings: Mapping[str, Any]) -> None:
+    def keep(self, cell: Cell, result: Result) -> None:
         table, labels = self._table, dict(zip(AXES, cell.labels))
+        settings = self._options.get(labels[self._axis], {})
         kept = KeptResult(
             **dict(result),
             axis=self._axis,
@@ -57,6 +66,20 @@ class KeptCells:
             name=table.grid.file.names.get(labels[self._axis]),
         )
         add_result(self.path, kept)
+
+    def rename(self, label: str, name: str) -> None:
+        """Give a method's kept results the name that the user now has for it."""
+        own = self._axis, self._table.entry_digest(self._axis, label)
+        if self.path.is_file():
+            with lock_of(self.path):
+                kept = read_results(self.path, KeptResult)
+                named = [
+                    each.model_copy(update={"name": name})
+                    if (each.axis, each.variant) == own
+                    else each
+                    for each in kept
+                ]
+                write_results(self.path, named, KeptResult)
 
     def beside(self, standings: Standings) -> Standings:
         """With the earlier variants whose opponents, data and seeds are still the table's."""
@@ -71,6 +94,11 @@ class KeptCells:
             if own is None:
                 variants.append([each])
             else:
+                own.append(each)
+        # Where a defence met an attack of the user's, the cell was kept as the defence's.
+        for each in (_turned(each) for each in kept if each.axis != self._axis):
+            own = next((results for results in variants if _belongs(each, results)), None)
+            if own is not None and each.data == self._table.checksum:
                 own.append(each)
         for results in variants:
             standings = self._with_variant(standings, results)
@@ -107,6 +135,10 @@ def _belongs(result: KeptResult, variant: Sequence[KeptResult]) -> bool:
     reads = {path: checksum for each in variant for path, checksum in each.reads.items()}
     is_alike = all(reads.get(path, checksum) == checksum for path, checksum in result.reads.items())
     return is_alike and result.variant == variant[0].variant
+
+
+def _turned(kept: KeptResult) -> KeptResult:
+    return kept.model_copy(update={"variant": kept.opponent, "opponent": kept.variant})
 
 
 def _plain(kept: KeptResult) -> Result:

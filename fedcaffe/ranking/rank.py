@@ -19,7 +19,7 @@ from fedcaffe.launch.sweeps.sweep import Means, require_no_failures
 from fedcaffe.nets.spec import require
 from fedcaffe.ranking.filling import Filled, Filler
 from fedcaffe.ranking.kept import KeptCells
-from fedcaffe.ranking.request import Joined, Request, label_of, labelled
+from fedcaffe.ranking.request import Joined, Request, Varied, label_of, labelled
 from fedcaffe.ranking.table import RankingTable
 from fedcaffe.runs.files import default_folder, is_vacant, locked, write_atomically
 from fedcaffe.runs.similar_messages import grouped
@@ -113,36 +113,38 @@ class _Ranker(NamedTuple):
         from fedcaffe.ranking.report import report_of
 
         table, kept = joined.table, self._kept(joined)
-        filler = Filler(table, kept, joined.settings, self.means, self.resume)
+        filler = Filler(table, kept, self.means, self.resume)
         filled = filler.fill(joined.is_asked_for, self.folder.absolute() / _RUNS)
         _warn_of_gaps(joined, filled)
         standings = table.standings(filled.results, joined.labels)
         if kept:
+            for label in set(joined.own[joined.axis]) & table.grid.file.names.keys():
+                kept.rename(label, table.name(label))
             standings = kept.beside(standings)
             log.info("Your methods' results are kept in %s", kept.path)
         return self._reported(table.grid.name, report_of(standings), [filled])
 
-    def ablate(self, key: str, tables: Mapping[str, Joined]) -> Ranking:
+    def ablate(self, key: str, by_value: Mapping[str, Varied]) -> Ranking:
         from fedcaffe.ranking.ablation import Ablation
 
-        for joined in tables.values():  # So that a bad value is refused before any work.
-            joined.table.check()
+        for varied in by_value.values():  # So that a bad value is refused before any work.
+            varied.joined.table.check()
         standings, filled = {}, []
-        for value, joined in tables.items():
+        for value, varied in by_value.items():
             log.info("With %s=%s", key, value)
-            filler = Filler(
-                joined.table, self._kept(joined), joined.settings, self.means, self.resume
-            )
+            table, kept = varied.joined.table, self._kept(varied.joined)
             runs = self.folder.absolute() / f"{_RUNS}-{folder_name(value)}"
-            filled.append(filler.fill(lambda cell: True, runs))
-            standings[value] = joined.table.standings(filled[-1].results, joined.own["defence"])
-        title = f"{joined.table.grid.name}, by {key}"
+            filled.append(
+                Filler(table, kept, self.means, self.resume).fill(varied.is_asked_for, runs)
+            )
+            standings[value] = varied.standings(filled[-1].results)
+        title = f"{table.grid.name}, by {key}"
         return self._reported(title, Ablation(key, standings).report(), filled)
 
     def _kept(self, joined: Joined) -> KeptCells | None:
         if not joined.labels:
             return None
-        return KeptCells(joined.table, joined.axis, self.folder.absolute())
+        return KeptCells(joined, self.folder.absolute())
 
     def _reported(self, title: str, report: Report, filled: Sequence[Filled]) -> Ranking:
         from fedcaffe.ranking.report import write_report
@@ -177,7 +179,7 @@ def _warn_of_gaps(joined: Joined, filled: Filled) -> None:
 
 def _say(report: Report) -> None:
     for sheet in report.sheets[:1]:
-        header, *rows = sheet.table()
+        header, *rows = sheet.table(report.name)
         narrow = [textwrap.fill(name, 11, break_long_words=False) for name in header]
         log.info("%s\n", tabulate(rows, narrow, disable_numparse=True))
         log.info("%s\n", textwrap.fill(f"{sheet.title}. {sheet.note}", _LINE))

@@ -8,10 +8,14 @@ import shlex
 from dataclasses import dataclass, replace
 from typing import Any, Mapping, NamedTuple, Sequence
 
+import numpy as np
+
 from fedcaffe.config.from_python import plain
 from fedcaffe.config.overrides import as_flags, flattened, nested
 from fedcaffe.launch.sweeps.grid import AXES, Cell, Grid, value_label
 from fedcaffe.nets.spec import require
+from fedcaffe.ranking.results import Result
+from fedcaffe.ranking.standings import Standings
 from fedcaffe.ranking.table import RankingTable
 
 # Who attacks, when, and with what aim are the table's to say.
@@ -31,8 +35,8 @@ class Joined(NamedTuple):
     table: RankingTable
     own: dict[str, list[str]]
     """Their labels there, by axis. An attack's include that of its floor."""
-    settings: Mapping[str, Any]
-    """Those that the user's methods were given."""
+    options: Mapping[str, Mapping[str, Any]]
+    """The settings that each of them was given, by label."""
 
     @property
     def labels(self) -> list[str]:
@@ -46,6 +50,27 @@ class Joined(NamedTuple):
     def is_asked_for(self, cell: Cell) -> bool:
         chosen = (self.own[axis] for axis in AXES)
         return all(label in own or not own for label, own in zip(cell.labels, chosen))
+
+
+class Varied(NamedTuple):
+    """The part of a table that an ablation runs, under one value."""
+
+    joined: Joined
+    defences: list[str]
+    """The user's, and the baselines."""
+    attacks: list[str]
+    controls: list[str]
+    """They meet no attack, and show how much there is to learn."""
+
+    def is_asked_for(self, cell: Cell) -> bool:
+        defence, attack = cell.labels
+        is_unattacked = self.joined.table.attacks[attack].kind == "none"
+        is_control = defence in self.controls and is_unattacked
+        return is_control or (defence in self.defences and attack in self.attacks)
+
+    def standings(self, results: list[Result]) -> Standings:
+        whole = self.joined.table.standings(results, self.joined.own["defence"])
+        return whole.only(list(dict.fromkeys(self.defences + self.controls)), self.attacks)
 
 
 @dataclass(frozen=True)
@@ -91,25 +116,30 @@ class Request:
 
     def joining(self, table: RankingTable) -> Joined:
         own: dict[str, list[str]] = {axis: [] for axis in AXES}
+        options: dict[str, Mapping[str, Any]] = {}
         flat = flattened(nested(self.settings))
         for axis in AXES:
             settings = {key: value for key, value in flat.items() if self.axis_of(key) == axis}
             for name, method in self.methods[axis].items():
                 table, label = table.adding(axis, name, method, settings)
                 own[axis].append(label)
+                options[label] = settings
                 if name in self.names:
-                    table = table.naming(label, self.names[name])
+                    table = _named(table, axis, label, self.names[name])
         for label in [] if own["defence"] else list(own["attack"]):
             table, floor = table.with_floor_of(label)
-            own["attack"] += [floor] if floor else []
-        return Joined(table, own, self.settings)
+            if floor:
+                own["attack"].append(floor)
+                options[floor] = options[label]
+        return Joined(table, own, options)
 
     def varied(
         self, table: RankingTable, key: str, values: Any, baselines: Mapping[str, Any]
-    ) -> dict[str, Joined]:
+    ) -> dict[str, Varied]:
         """For each value, a table of the user's defences and the baselines alone."""
         require(self.methods["defence"], "--vary needs a --defence")
-        is_list = isinstance(values, (list, tuple)) and len(values) > 0
+        values = values.tolist() if isinstance(values, np.ndarray) else values
+        is_list = isinstance(values, (list, tuple, range)) and len(values) > 0
         require(is_list, f"--vary {key}: give a list of values, as in {key}=[0.2,0.9]")
         require(key != "seed", "--vary seed: give seeds with --seeds")
         require(key not in flattened(nested(self.settings)), f"--vary {key}: --set gives it too")
@@ -123,8 +153,8 @@ class Request:
             if self.axis_of(key):
                 joined = replace(self, settings={**self.settings, key: value}).joining(table)
             else:
-                joined = self.joining(table.under({key: value}))
-            tables[value_label(value)] = _beside(joined, baselines)
+                joined = self.joining(table.under(key, value))
+            tables[value_label(value)] = _beside(joined, baselines, table.controls)
         return tables
 
     def command(self, grid: Grid, flags: Sequence[tuple[str, str | None]]) -> str:
@@ -136,14 +166,22 @@ class Request:
         return shlex.join(words + as_flags(self.settings))
 
 
-def _beside(joined: Joined, baselines: Mapping[str, Any]) -> Joined:
+def _named(table: RankingTable, axis: str, label: str, name: str) -> RankingTable:
+    others = [each for each in table.labels(axis) if each != label]
+    is_free = name not in [*others, *map(table.name, others)]
+    require(is_free, f"--name {name}: the table has another {axis} of that name")
+    return table.naming(label, name)
+
+
+def _beside(joined: Joined, baselines: Mapping[str, Any], controls: list[str]) -> Varied:
     table, defences = joined.table, list(joined.own["defence"])
     for name, method in (baselines or labelled(table.labels("defence")[0])).items():
         table, label = table.adding("defence", name, method, {})
         defences.append(label)
     chosen = joined.own["attack"] or [a for a, each in table.attacks.items() if each.does_harm]
     attacks = [a for a, each in table.attacks.items() if a in chosen or each.kind == "none"]
-    return joined._replace(table=table.only(defences, attacks))
+    narrowed = joined._replace(table=table.only(defences + controls, attacks))
+    return Varied(narrowed, defences, attacks, controls)
 
 
 def labelled(given: Any) -> dict[str, Any]:

@@ -66,11 +66,11 @@ def ranking(standings: Standings) -> Sheet:
         )
     if len(standings.seeds) > 1:
         note.append(
-            "It shares a rank if a paired t-test cannot tell it from the first that has that rank. "
+            "Defences share a rank if a paired t-test cannot tell them from the best of that rank. "
             "In brackets are the places that those tests leave open."
         )
     note.append("Accuracy is without an attack, and cost is its gap to the best.")
-    note += [_over_seeds(standings), *standings.gaps()]
+    note += [over_seeds(standings), *standings.gaps()]
     return Sheet("Ranking", [*header, "Accuracy %", "Cost, points"], rows, " ".join(note))
 
 
@@ -80,7 +80,7 @@ def in_order(standings: Standings, defences: Sequence[str]) -> list[str]:
     return [defence for defence in order if defence in defences]
 
 
-def _over_seeds(standings: Standings) -> str:
+def over_seeds(standings: Standings) -> str:
     seeds = ", ".join(map(str, standings.seeds))
     if len(standings.seeds) == 1:
         return f"Figures are of seed {seeds} alone."
@@ -152,7 +152,7 @@ def _by_attack(
         for defence in in_order(standings, met)
     }
     header = [attack_in_words(standings, label, with_threat=False) for label in attacks]
-    return Sheet(title, ["Defence", *header], rows, _over_seeds(standings))
+    return Sheet(title, ["Defence", *header], rows, over_seeds(standings))
 
 
 def _harms(standings: Standings, threat: Threat) -> Sheet:

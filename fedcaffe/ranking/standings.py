@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Collection, Mapping, NamedTuple, Sequence
 
@@ -106,17 +106,29 @@ class Standings:
 
     @cached_property
     def counted(self) -> dict[str, Attack]:
-        """The attacks that count for a rank: those that another defence has a result for."""
+        """The attacks that count for a rank.
+
+        One of the table's does if another defence than the user's has a result for it. One of the
+        user's does if every defence that has met those has also met it.
+        """
         harmful = {label: attack for label, attack in self.attacks.items() if attack.does_harm}
         run = {attack for defence, attack in self.cells if defence not in self.own}
-        return {label: harmful[label] for label in harmful if label in run} or harmful
+        listed = [label for label in harmful if label in run and label not in self.own]
+        whole = self._having([self.unattacked, *listed])
+        added = [a for a in harmful if a in self.own and set(whole) <= set(self._having([a]))]
+        return {label: harmful[label] for label in harmful if label in listed + added} or harmful
+
+    def _having(self, attacks: Sequence[str]) -> list[str]:
+        return [d for d in self.defences if all((d, attack) in self.cells for attack in attacks)]
 
     @cached_property
     def threats(self) -> list[Threat]:
         return [t for t in THREATS if any(each.threat == t for each in self.counted.values())]
 
-    def striker_counts(self, threat: Threat) -> list[int]:
-        return sorted({each.strikers for each in self.counted.values() if each.threat == threat})
+    def striker_counts(self, threat: Threat | None = None) -> list[int]:
+        """Those that were tried under a threat, or under any."""
+        attacks = self.counted.values()
+        return sorted({each.strikers for each in attacks if threat in (None, each.threat)})
 
     def worst(self, defence: str, threat: Threat, strikers: int | None = None) -> Worst:
         """Of the attacks that know no more than this, and have no more strikers."""
@@ -136,15 +148,13 @@ class Standings:
 
     def scores(self, defence: str) -> np.ndarray:
         """For each seed, the worst harm under any threat, as a mean over numbers of strikers."""
-        threat = self.threats[-1]
-        worst = [self.worst(defence, threat, count) for count in self.striker_counts(threat)]
+        worst = [self.worst(defence, THREATS[-1], count) for count in self.striker_counts()]
         return np.asarray(np.mean([each.harms for each in worst], axis=0))
 
     @cached_property
     def complete(self) -> list[str]:
         """The defences that have all that a rank needs, by least harm and then by accuracy."""
-        needed = [self.unattacked, *self.counted]
-        whole = [d for d in self.defences if all((d, attack) in self.cells for attack in needed)]
+        whole = self._having([self.unattacked, *self.counted])
         return sorted(whole, key=lambda each: (self.scores(each).mean(), -self.accuracy(each)))
 
     @cached_property
@@ -159,12 +169,8 @@ class Standings:
 
     @cached_property
     def learnable(self) -> float:
-        """The accuracy that the best of the table's own defences gains on the control."""
-        if self.control_accuracy is None:
-            return 0
-        others = [each for each in self.defences if each not in self.own or each in self.controls]
-        best = max(self.accuracy(d) for d in others if (d, self.unattacked) in self.cells)
-        return best - self.control_accuracy
+        """The accuracy that the best defence gains on the control."""
+        return 0 if self.control_accuracy is None else self.best_accuracy - self.control_accuracy
 
     @cached_property
     def least_accuracy(self) -> float:
@@ -178,6 +184,18 @@ class Standings:
         """Of the defences that have a rank, in their order."""
         learning = [each for each in self.complete if self.accuracy(each) >= self.least_accuracy]
         return places({each: self.scores(each) for each in learning if each not in self.controls})
+
+    def only(self, defences: Sequence[str], attacks: Collection[str]) -> Standings:
+        return replace(
+            self,
+            defences=defences,
+            attacks={label: each for label, each in self.attacks.items() if label in attacks},
+            cells={
+                (d, a): each
+                for (d, a), each in self.cells.items()
+                if d in defences and a in attacks
+            },
+        )
 
     def gaps(self) -> list[str]:
         """Sentences on what the ranking leaves out."""

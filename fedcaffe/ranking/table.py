@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from fedcaffe.config.overrides import merge, nested
+from fedcaffe.config.overrides import laid_over, merge, nested
 from fedcaffe.config.project import Data
 from fedcaffe.engines.engine import Engine
 from fedcaffe.launch.sweeps.grid import AXES, Cell, Grid, value_label
@@ -26,6 +26,7 @@ from layers.loading.settings import InputError
 from layers.user_code.reads import changed_files
 
 _CHOICES = {"defence": "defence", "attack": "attack.method"}
+_WHO_ATTACKS = ("attack.attackers", "attack.share")
 _SUMMARIZED = ("lifespan", "outlasts_run", "attackers_stopped", "honest_wronged", "auc")
 
 
@@ -77,6 +78,8 @@ class RankingTable:
         label = f"{name}, changed" if name in entries else name
         given = nested(entries[method] if is_listed else {_CHOICES[axis]: method})
         table = self._with_entry(axis, label, merge(given, nested(settings), partial=True))
+        if name in entries:
+            table = table.naming(label, f"{self.name(name)} (changed)")
         if axis == "attack":
             require(
                 table.attacks[label].kind != "none",
@@ -91,21 +94,32 @@ class RankingTable:
             return self, None
         floor, honest = f"{label}, floor", {"attack": {"sending": "honest"}}
         settings = merge(nested(self._entries("attack")[label]), honest, partial=True)
-        name = self.grid.file.names.get(label) or published_name(label)
-        return self._with_entry("attack", floor, settings).naming(floor, name), floor
+        return self._with_entry("attack", floor, settings).naming(floor, self.name(label)), floor
+
+    def name(self, label: str) -> str:
+        return self.grid.file.names.get(label) or published_name(label)
 
     def naming(self, label: str, name: str) -> RankingTable:
         return self._with(names={**self.grid.file.names, label: name})
 
     def only(self, defences: Sequence[str], attacks: Sequence[str]) -> RankingTable:
-        chosen = zip(AXES, (defences, attacks))
-        grid = {axis: {each: self._entries(axis)[each] for each in kept} for axis, kept in chosen}
+        """The table of these entries, and of the first ones, by which others are told apart."""
+        grid = {}
+        for axis, chosen in zip(AXES, (defences, attacks)):
+            entries = self._entries(axis)
+            grid[axis] = {each: entries[each] for each in [next(iter(entries)), *chosen]}
         names = self.grid.file.names.items()
         return self._with(grid=grid, names={k: v for k, v in names if k in (*defences, *attacks)})
 
-    def under(self, settings: Mapping[str, Any]) -> RankingTable:
-        """The table with these settings in every cell."""
-        return RankingTable(replace(self.grid, overrides=settings), self.data, self._engine)
+    def under(self, key: str, value: Any) -> RankingTable:
+        """The table with a setting in every cell. An entry without attackers gains none."""
+        if key not in _WHO_ATTACKS:
+            grid = replace(self.grid, overrides={key: value})
+            return RankingTable(grid, self.data, self._engine)
+        entries = self._entries("attack")
+        for label in (label for label in entries if self.attacks[label].kind != "none"):
+            entries[label] = laid_over(nested(entries[label]), nested({key: value}), partial=True)
+        return self._with(grid={**self.grid.file.grid, "attack": entries})
 
     def check(self) -> None:
         """Raise InputError if a cell's settings are wrong, or if the first cannot run."""
@@ -117,6 +131,13 @@ class RankingTable:
         first = self.labels("defence")[0]
         cells = {cell.labels[1]: cell for cell in self.cells if cell.labels[0] == first}
         return {label: self._definition(cell).attack for label, cell in cells.items()}
+
+    @cached_property
+    def controls(self) -> list[str]:
+        """The defences that take no step."""
+        first = self.labels("attack")[0]
+        cells = {cell.labels[0]: cell for cell in self.cells if cell.labels[1] == first}
+        return [label for label, cell in cells.items() if self._definition(cell).is_control]
 
     @cached_property
     def definitions(self) -> dict[tuple[str, ...], Definition]:
@@ -214,9 +235,7 @@ class RankingTable:
             cells=cells,
             own=own,
             inapplicable=unfit,
-            controls={
-                defence for (defence, _), each in self.definitions.items() if each.is_control
-            },
+            controls=self.controls,
             cohort=next(iter(self.definitions.values())).cohort,
             names=self.grid.file.names,
         )

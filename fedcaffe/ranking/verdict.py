@@ -6,7 +6,7 @@ from typing import Iterator
 
 import numpy as np
 
-from fedcaffe.methods.attacks.base import Threat
+from fedcaffe.methods.attacks.base import THREATS, Threat
 from fedcaffe.ranking.names import ATTACKERS
 from fedcaffe.ranking.places import Difference
 from fedcaffe.ranking.standings import WITHSTOOD_UNDER, Standings
@@ -28,21 +28,25 @@ def verdict(standings: Standings) -> list[str]:
 
 
 def _on_defence(standings: Standings, defence: str) -> Iterator[str]:
-    name = standings.name(defence)
-    if defence not in standings.complete:
-        asked = [label for label in standings.attacks if label in standings.own]
-        for label in asked or standings.attacks:
-            if standings.attacks[label].does_harm and (defence, label) in standings.cells:
-                yield f"Against {name}, {_outcome(standings, defence, label, with_threat=True)}."
-        yield f"{name} has no rank, as it has not met every attack."
+    name, attacks = standings.name(defence), standings.attacks
+    met = [a for a in attacks if attacks[a].does_harm and (defence, a) in standings.cells]
+    asked = [label for label in met if label in standings.own]
+    if asked or defence not in standings.complete:
+        for label in asked or met:
+            yield f"Against {name}, {_outcome(standings, defence, label, with_threat=True)}."
+        if defence not in standings.complete:
+            yield f"{name} has no rank, as it has not met every attack."
         return
-    broken = [t for t in standings.threats if standings.worst(defence, t).harm >= WITHSTOOD_UNDER]
-    if defence in standings.controls or defence not in standings.places:
+    breaking = [a for a in met if standings.harms(defence, a).mean() >= WITHSTOOD_UNDER]
+    if defence not in standings.places:
         yield f"{name} has no rank: it learns too little for its harm to mean anything."
-    elif broken:
-        yield f"{name} falls to {ATTACKERS[broken[0]]}."
+    elif breaking:
+        weakest = min((attacks[label].threat for label in breaking), key=THREATS.index)
+        yield f"{name} falls to {ATTACKERS[weakest]}."
     else:
         yield f"{name} holds every attack here under {WITHSTOOD_UNDER:.0%}."
+    for label in (label for label in breaking if label not in standings.counted):
+        yield f"Outside the ranking, {_outcome(standings, defence, label, with_threat=True)}."
     for threat in standings.threats:
         yield _under(standings, defence, threat)
     yield _cost(standings, defence)
@@ -52,14 +56,20 @@ def _on_defence(standings: Standings, defence: str) -> Iterator[str]:
 
 def _under(standings: Standings, defence: str, threat: Threat) -> str:
     """How many strikers it withstands, and what the fewest that break it achieve."""
-    held = standings.withstood(defence, threat)
-    breaking = [count for count in standings.striker_counts(threat) if count > held]
-    worst = standings.worst(defence, threat, breaking[0] if breaking else None).attack
-    outcome = _outcome(standings, defence, worst, standings.attacks[worst].threat != threat)
+    held, worst = standings.withstood(defence, threat), standings.worst(defence, threat)
+    is_broken = worst.harm >= WITHSTOOD_UNDER
+    fewest = standings.striker_counts(threat)[0]
+    for count in reversed([each for each in standings.striker_counts() if each >= fewest]):
+        if (found := standings.worst(defence, threat, count)).harm >= WITHSTOOD_UNDER:
+            worst = found
+    with_threat = standings.attacks[worst.attack].threat != threat
+    outcome = _outcome(standings, defence, worst.attack, with_threat)
     withstood = f"it withstands {counted(held, 'striker')} of {standings.cohort}"
     if not held:
         return f"Against {ATTACKERS[threat]}, {outcome}."
-    return f"Against {ATTACKERS[threat]}, {withstood}{', but' if breaking else ':'} {outcome}."
+    if is_broken:
+        return f"Against {ATTACKERS[threat]}, {withstood}, but {outcome}."
+    return f"Against {ATTACKERS[threat]}, {withstood}, the most that were tried: {outcome}."
 
 
 def _outcome(standings: Standings, defence: str, label: str, with_threat: bool) -> str:
@@ -116,7 +126,8 @@ def _on_table(standings: Standings) -> Iterator[str]:
     for threat in standings.threats:
         held = [standings.withstood(defence, threat) for defence in standings.places]
         counts = [
-            f"{sum(most >= count for most in held)} against {counted(count, 'striker')}"
+            f"{counted(count, 'striker')} by {sum(most >= count for most in held)}"
             for count in standings.striker_counts(threat)
         ]
-        yield f"With {ATTACKERS[threat]}, the number that hold is {', '.join(counts)}."
+        attacker = ATTACKERS[threat].capitalize()
+        yield f"{attacker} is withstood with {', with '.join(counts)} of them."

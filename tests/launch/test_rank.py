@@ -15,6 +15,7 @@ from fedcaffe.ranking.wording import percent
 from fedcaffe.runs.report import comparison
 from fedcaffe.runs.resolved import digest
 from tests.support import ENGINE, Case, final_weights, tiny_arrays
+from tests.support import each as for_each
 
 TABLE = """\
 solver: solver.prototxt
@@ -264,6 +265,32 @@ class Commands(Case):
         runs = [fedcaffe.Run(file.parent).settings for file in Path("b").rglob("run.json")]
         self.assertEqual([each.get("defence.share") for each in runs].count(None), 2)
         self.assertEqual({each.get("defence.share") for each in runs}, {None, 0})
+        self.assertIn(
+            "mine:Mine defence.share=0 ", self.succeed(*RANK, "--defence", "mean", "--out", "c")
+        )
+
+    @for_each(["attack.sending=[plain,adaptive]", "attack.attackers=[1,2]"])
+    @pytest.mark.once
+    @pytest.mark.slow
+    def test_an_ablation_shows_a_defence_that_idles_under(self, varied):
+        self.edit("table.yaml", '"=a<b>&|": {defence: median}', "frozen: {defence: frozen}")
+        self.edit("table.yaml", "stop: 2, epochs: 1}, rounds: 3", "epochs: 1}, rounds: 4")
+        self.write("mine.py", MINE)
+        out = self.succeed(*RANK, "--defence", "{name: 'mine:Mine', share: 0}", "--vary", varied)
+        self.assertIn("Caution: mine:Mine(share=0) learns too little", out)
+        self.assertIn("Caution: There is one seed", out)
+
+    @pytest.mark.once
+    @pytest.mark.slow
+    def test_a_cell_serves_a_later_column_and_a_variant_keeps_its_last_name(self):
+        self.succeed(*RANK, "--out", "filled")
+        self.succeed(*RANK, "--defence", "mean", "--attack", "blended", "--out", "cell")
+        self.succeed(*RANK, "--attack", "blended", "--out", "column")
+        self.succeed(*RANK, "--attack", "blended", "--name", "Faint", "--out", "named")
+        out = self.succeed(*RANK, "--attack", "badnets", "--out", "later")
+        self.assertEqual([len(self.ran(each)) for each in ("cell", "column", "named")], [1, 1, 0])
+        self.assertNotIn("lack of results", out)
+        self.assertIn("Faint does 30% harm or more to", out)
 
     @pytest.mark.once
     @pytest.mark.slow
@@ -299,6 +326,7 @@ class Commands(Case):
             ("--attack a3fl --set attack.attackers=1", "only the settings"),
             ("--defence flare --set defence.label=9", "images of class 9"),
             ("--defence krum --name a --name b", "one for each --defence"),
+            ("--defence krum --name FedAvg", "another defence of that name"),
             ("--vary rounds=[3,4]", "--vary needs a --defence"),
             ("--defence krum --vary rounds=3", "give a list of values"),
             ("--defence krum --vary rounds=[3,3]", "lists a value twice"),

@@ -1,6 +1,7 @@
 """From results to ranks, cautions, a verdict and figures."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -105,6 +106,27 @@ def test_the_verdict_says_what_broke_it_under_which_threat_and_at_what_cost():
         "better than 0 of the others, worse than 1",
     ):
         assert part in said
+
+
+def test_the_verdict_leads_with_a_cell_that_was_asked_for_and_hides_no_uncounted_one():
+    standings = standings_of(MEDIAN, row("mine"), own=["mine"])
+    cell = [result("mine", "new", success=0.8, seed=seed) for seed in (1, 2, 3)]
+    attacks = {**ATTACKS, "new": Attack("backdoor", "blind", 4)}
+    standings = replace(
+        standings, attacks=attacks, cells={**standings.cells, ("mine", "new"): cell}
+    )
+    (said,) = verdict(standings)
+    assert said.startswith("mine falls to a blind attacker. Outside the ranking, new (blind")
+    (said,) = verdict(replace(standings, own=["mine", "new"]))
+    assert said.startswith("Against mine, new (blind, 4 strikers) reaches 80% attack success")
+    assert list(standings.places) == ["mine", "median"]
+
+
+def test_an_informed_attack_with_few_strikers_lowers_no_mean_harm():
+    standings = standings_of(row("mean", blind4=0.9))
+    blind = standings.only(["mean"], ["none", "blind1", "blind4"])
+    more = standings.only(["mean"], ["none", "blind1", "blind4", "updates1"])
+    assert more.scores("mean").mean() == blind.scores("mean").mean() == pytest.approx(0.46)
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,10 @@ def applicable_cells(grid: Grid, data: Data) -> list[Cell]:
 
 def require_no_failures(failures: Sized, count: int) -> None:
     if failures:
-        raise RunError(f"{len(failures)} of {count} runs failed; --resume tries them again")
+        raise RunError(
+            f"{len(failures)} of {count} runs failed; --resume tries them again. After a change to "
+            "your code, give another --out instead"
+        )
 
 
 @contextmanager
