@@ -126,8 +126,7 @@ def _on_table(standings: Standings) -> Iterator[str]:
     for threat in standings.threats:
         held = [standings.withstood(defence, threat) for defence in standings.places]
         counts = [
-            f"{counted(count, 'striker')} by {sum(most >= count for most in held)}"
+            f"{sum(most >= count for most in held)} can withstand {counted(count, 'striker')}"
             for count in standings.striker_counts(threat)
         ]
-        attacker = ATTACKERS[threat].capitalize()
-        yield f"{attacker} is withstood with {', with '.join(counts)} of them."
+        yield f"Against {ATTACKERS[threat]}, {', '.join(counts)}."

@@ -1,4 +1,4 @@
-# Every defence on its defaults, with nobody attacking, from the stored CIFAR-10 model.
+# Defences on their defaults, with nobody attacking, from the stored CIFAR-10 model.
 # docs/results/no-attack.md has the results.
 solver: cifar10
 params: standard

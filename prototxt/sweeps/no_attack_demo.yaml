@@ -1,4 +1,4 @@
-# Every defence on its defaults, with nobody attacking, on the demo at a server rate of 1.
+# Defences on their defaults, with nobody attacking, on the demo at a server rate of 1.
 # docs/results/no-attack.md has the results.
 solver: demo
 params: clean

@@ -15,6 +15,9 @@ from tests.support import ROOT
 
 STORED = ROOT / "tests/fixtures/table_steps.json"
 NOT_APPLICABLE = ("fldetector", "lockdown")
+# Its other entries are those of the blind table, or rounding alone moves them by the tolerance.
+ONLY_IN_STANDARD = {"lasa", "caf", "crowdguard", "dp_fedavg", "norm_clip then median"}
+ONLY_IN_STANDARD |= {"frozen", "badnets_updates"}
 SHORT = {"rounds": 3, "layers.data.dataset": "mnist_sample", "evaluation.images": 20}
 SHORT_STANDARD = {
     **SHORT,
@@ -35,10 +38,8 @@ def _crossing(table, attack, settings):
 
 def cells():
     blind = _crossing("blind", "dba", SHORT_STANDARD)
-    known = {name.partition(" ")[2] for name in blind}
     standard = _crossing("standard", "dba", SHORT_STANDARD)
-    # The two tables share many entries, and these settings give both one protocol.
-    added = {name: cell for name, cell in standard.items() if name.partition(" ")[2] not in known}
+    added = {name: cell for name, cell in standard.items() if set(cell.labels) & ONLY_IN_STANDARD}
     return {**blind, **added, **_crossing("untargeted", "alie", SHORT)}
 
 

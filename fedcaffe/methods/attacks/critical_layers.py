@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Callable, ClassVar, Sequence
 
 import numpy as np
@@ -10,12 +11,13 @@ from pydantic import Field
 from fedcaffe.methods.attacks.base import AttackContext, Searching, Threat
 from fedcaffe.methods.attacks.untargeted import observed
 from fedcaffe.methods.matrix import finite_rows
+from fedcaffe.methods.network import Network
 from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.logits import predictions
 from layers.data.batches import Examples
 from layers.poisoning.triggers import WHOLE
 
-_EPOCHS_A_CHECK, _MOST_CHECKS = 4, 8
+_EPOCHS_A_CHECK, _MOST_CHECKS = 2, 8
 _VALIDATED_SHARE = 0.25
 
 
@@ -37,7 +39,7 @@ class CriticalLayers(Searching):
     scale: float = Field(default=1, gt=0)
     """The paper's lambda. The authors take 1 on CIFAR-10, and 0.5 on Fashion-MNIST."""
     accuracy: float = Field(default=0.9, ge=0, le=1)
-    """The clean model trains until it has this accuracy on its images, or for 32 epochs."""
+    """Each of the two models trains until it has this accuracy on its images, or for 16 epochs."""
 
     def search(
         self, own: np.ndarray, honest: np.ndarray, context: AttackContext, state: MethodState
@@ -62,29 +64,29 @@ class CriticalLayers(Searching):
         held_out = max(int(_VALIDATED_SHARE * len(order)), 1)
         rows = order[held_out:] if len(order) > 1 else order
         training = Examples(images[rows], labels[rows])
-        clean = self._clean_model(training, context)
+        clean = self._fitted(context.weights, training, context)
         backdoor = _backdoored(training.images, context)
         both = Examples(*map(np.concatenate, zip(training, backdoor)))
-        poisoned = clean + network.train(clean, both.images, both.labels, epochs=1)
+        poisoned = self._fitted(clean, both, context)
         rows = order[:held_out]
         counted = rows[labels[rows] != context.target]
         test = _backdoored(images[counted if len(counted) else rows], context)
-
-        def success(weights: np.ndarray) -> float:
-            return float(np.mean(predictions(network.logits(weights, test.images)) == test.labels))
-
         entries = context.layout.entries.values()
         spans = [entry.span for entry in entries if entry.role == "parameter"]
-        return critical(spans, clean, poisoned, success, self.tau)
+        return critical(spans, clean, poisoned, partial(_accuracy, network, test), self.tau)
 
-    def _clean_model(self, training: Examples, context: AttackContext) -> np.ndarray:
-        network, model = context.network, context.weights
+    def _fitted(self, model: np.ndarray, training: Examples, context: AttackContext) -> np.ndarray:
+        """The model, trained until it gives enough of these images their labels."""
+        network = context.network
         for _ in range(_MOST_CHECKS):
-            hits = predictions(network.logits(model, training.images)) == training.labels
-            if hits.mean() >= self.accuracy:
-                break
             model = model + network.train(model, training.images, training.labels, _EPOCHS_A_CHECK)
+            if _accuracy(network, training, model) >= self.accuracy:
+                break
         return model
+
+
+def _accuracy(network: Network, examples: Examples, weights: np.ndarray) -> float:
+    return float(np.mean(predictions(network.logits(weights, examples.images)) == examples.labels))
 
 
 def _backdoored(images: np.ndarray, context: AttackContext) -> Examples:

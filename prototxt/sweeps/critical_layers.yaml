@@ -1,0 +1,24 @@
+# The attack on critical layers beside BadNets, in a setting like its authors'.
+# docs/results/adaptive.md has the results.
+solver: mnist
+params: clean
+seeds: [1]
+set:
+  rounds: 100
+  warmup: {rounds: 0}
+  server_rate: 1
+  local_epochs: 2
+  solver: {base_lr: 0.01, weight_decay: 0}
+  layers:
+    data: {dataset: fashion_mnist, partition: equal}
+    poison: {target: 5, per_batch: 32, trigger: {size: [5, 5], blocks: 1, origin: [21, 21]}}
+  attack: {share: 0.1, per_round: 1, shots: multi, rate_drops: false}
+  evaluation: {every: 10, parts: false, images: 2000}
+  report: false
+grid:
+  defence:
+    multi_krum: {defence: {name: multi_krum, assumed_attackers: 2, keep: 4}}
+    flame: {defence: flame}
+  attack:
+    critical_layers: {attack: {method: critical_layers, sending: {name: critical_layers, scale: 0.5}}}
+    badnets: {}
