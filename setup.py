@@ -27,7 +27,6 @@ setup(
     entry_points={"console_scripts": ["fedcaffe = fedcaffe.cli:main"]},
     install_requires=[
         "cloudpickle>=3",
-        "dp-accounting>=0.5.1",
         "filelock>=3.12",
         "h5py>=3.7",
         "Jinja2>=3.1",
@@ -40,6 +39,7 @@ setup(
         "Pillow>=9.2",
         "pooch>=1.8",
         "protobuf>=3.12",
+        "prv-accountant>=0.2",
         "psutil>=5.9",
         "pydantic>=2.10",
         "PyYAML>=6",

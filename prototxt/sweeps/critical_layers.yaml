@@ -1,11 +1,11 @@
-# The attack on critical layers beside BadNets, in a setting like its authors'.
+# The attack on critical layers, in a setting like its authors'.
 # docs/results/adaptive.md has the results.
-solver: mnist
-params: clean
+solver: critical_layers.solver.prototxt
 seeds: [1]
 set:
-  rounds: 100
-  warmup: {rounds: 0}
+  rounds: 200
+  normalize: {mean: 0.286, std: 0.353}
+  cohort: 10
   server_rate: 1
   local_epochs: 2
   solver: {base_lr: 0.01, weight_decay: 0}
@@ -18,7 +18,5 @@ set:
 grid:
   defence:
     multi_krum: {defence: {name: multi_krum, assumed_attackers: 2, keep: 4}}
-    flame: {defence: flame}
   attack:
     critical_layers: {attack: {method: critical_layers, sending: {name: critical_layers, scale: 0.5}}}
-    badnets: {}

@@ -77,7 +77,7 @@ class MethodDefaults(Case):
     @each(
         {
             **dict.fromkeys(ADVERSARIES, "attack.method"),
-            **dict.fromkeys(DEFENCES, "defence"),
+            **{name: "defence" for name in DEFENCES if name != "mars"},  # It needs BatchNorm.
         }.items()
     )
     def test_it_passes_the_checks_on_the_demo_as_it_comes(self, name, key):

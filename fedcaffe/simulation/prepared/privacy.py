@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fedcaffe.methods.attacks.sending import Honest, Plain, Replace, Scale
 from fedcaffe.methods.attacks.untargeted import Gaussian, SignFlip
@@ -12,7 +12,7 @@ from fedcaffe.methods.defences.private import DPFedAvg
 from fedcaffe.simulation.prepared.roster import Roster
 from layers.loading.plugins import is_built_in
 
-# Whole ones, as the accountant's series for the others often fail to converge, and say so.
+# The orders of Renyi privacy that are tried. At whole ones its sum is exact.
 _ORDERS = [*range(2, 65), 96, 128, 256, 512]
 _FROM_OWN_DATA = (Plain, Honest, Scale, Replace, SignFlip, Gaussian)
 
@@ -28,7 +28,9 @@ class Privacy(NamedTuple):
         if self.voided_by:
             return None
         steps = round // self.roster.experiment.local_rounds
-        return _epsilon(self.roster.chance, self.rule.noise_multiplier, steps, self.rule.delta)
+        accountant = _accountant(self.roster.chance, self.rule.noise_multiplier)
+        *_, upper_bound = accountant.compute_epsilon(self.rule.delta, [steps])
+        return max(float(upper_bound), 0)
 
 
 def privacy_of(roster: Roster, first_round: int) -> Privacy | None:
@@ -56,10 +58,8 @@ def privacy_of(roster: Roster, first_round: int) -> Privacy | None:
 
 
 @lru_cache(maxsize=16)
-def _epsilon(chance: float, noise_multiplier: float, steps: int, delta: float) -> float:
-    import dp_accounting  # Takes a second to import.
+def _accountant(chance: float, noise_multiplier: float) -> Any:
+    from prv_accountant import PoissonSubsampledGaussianMechanism  # Takes a second to import.
+    from prv_accountant.other_accountants import RDP
 
-    noise = dp_accounting.GaussianDpEvent(noise_multiplier)
-    accountant = dp_accounting.rdp.RdpAccountant(_ORDERS)
-    accountant.compose(dp_accounting.PoissonSampledDpEvent(chance, noise), steps)
-    return float(accountant.get_epsilon(delta))
+    return RDP([PoissonSubsampledGaussianMechanism(chance, noise_multiplier)], _ORDERS)

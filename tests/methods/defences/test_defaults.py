@@ -58,8 +58,11 @@ class Defaults(Case):
         grid += ", attack: {none: {attack.attackers: 0}, plain: {}}"
         self.write("t.yaml", f"solver: .\nseeds: [1]\nset: {{rounds: 2}}\ngrid: {{{grid}}}")
         out = self.succeed("rank", "t.yaml", "--workers", 1, "--out", "out")
-        self.assertIn("same participants in every round: own.", out)
-        self.assertIn("not applicable", (self.folder / "out/table.md").read_text(encoding="utf-8"))
+        self.assertIn("same participants in every round: own.", " ".join(out.split()))
+        self.assertIn("Not applicable", (self.folder / "out/table.md").read_text(encoding="utf-8"))
+
+    def test_mars_refuses_a_net_without_batch_norm(self):
+        self.assert_refused(["check", "--solver=.", "--set=defence=mars"], "followed by BatchNorm")
 
     def first_defended_round(self, settings):
         simulation, engine = self.simulation(settings)
