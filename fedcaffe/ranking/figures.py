@@ -8,6 +8,7 @@ from typing import Any, Iterator, Mapping, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
+from fedcaffe.methods.attacks.base import THREATS
 from fedcaffe.ranking.names import THREAT_NAMES
 from fedcaffe.ranking.sheets import RUINED, in_order, with_floors
 from fedcaffe.ranking.standings import WITHSTOOD_UNDER, Standings
@@ -20,6 +21,8 @@ Looks = Mapping[str, Mapping[str, Any]]
 """By defence, for those that the figures name."""
 
 _NAMED = 6
+_LEAST_SPAN = 4
+"""Points of accuracy that an axis covers, so that noise does not look like a cost."""
 _OWN_COLOUR, _PLAIN_COLOUR = 1, 6
 _MARKERS = "osD^vP*X"
 _THREAT_MARKS = {"blind": ("o", 0), "rule": ("s", 0), "updates": ("D", 1)}
@@ -101,6 +104,8 @@ def _trade_off(standings: Standings, looks: Looks) -> Figure:
             handles[standings.name(defence)] = axes.scatter(*point, 22, zorder=3, **looks[defence])
         elif defence in standings.places:
             axes.scatter(*point, 12, color=GREY, lw=0)
+    low, high = axes.get_ylim()
+    axes.set_ylim(min(low, high - _LEAST_SPAN), high + 0.1)
     axes.set(xlim=(-4, 104), xlabel="Mean harm (%)", ylabel="Accuracy (%)")
     axes.grid(alpha=0.25)
     legend_below(figure, handles)
@@ -128,6 +133,7 @@ def _by_strikers(standings: Standings, looks: Looks) -> Figure:
 
 
 def _heat_map(standings: Standings, attacks: Sequence[str]) -> Figure:
+    attacks = sorted(attacks, key=lambda label: THREATS.index(standings.attacks[label].threat))
     met = [d for d in standings.defences if any(standings.has_harm(d, a) for a in attacks)]
     defences, cells = in_order(standings, met), {}
     for row, defence in enumerate(defences):
@@ -136,8 +142,16 @@ def _heat_map(standings: Standings, attacks: Sequence[str]) -> Figure:
                 harm = float(standings.harms(defence, attack).mean())
                 mark = RUINED if standings.is_ruined(defence, attack) else ""
                 cells[row, column] = harm, f"{100 * harm:.0f}{mark}"
-    columns = [attack_in_words(standings, label) for label in attacks]
-    return figures.shaded(list(map(standings.name, defences)), columns, cells)
+    columns = [attack_in_words(standings, label, with_threat=False) for label in attacks]
+    figure = figures.shaded(list(map(standings.name, defences)), columns, cells)
+    threats = [standings.attacks[label].threat for label in attacks]
+    for threat in dict.fromkeys(threats):
+        first, count = threats.index(threat), threats.count(threat)
+        title = THREAT_NAMES[threat].capitalize().replace(" ", " " if count > 2 else "\n")
+        figure.axes[0].text(first + (count - 1) / 2, -0.6, title, ha="center", va="bottom")
+        if first:
+            figure.axes[0].axvline(first - 0.5, color="k", lw=0.8)
+    return figure
 
 
 def _curves(standings: Standings, label: str, looks: Looks) -> Figure:

@@ -20,7 +20,7 @@ _LATEX = {
     "*": "{*}",
 }
 _ESCAPES = str.maketrans(_LATEX)
-_COLUMN_CHARACTERS, _HEADER_CHARACTERS = 55, 11
+_COLUMN_CHARACTERS, _PAGE_CHARACTERS, _HEADER_CHARACTERS = 55, 110, 8
 
 
 def latex(table: list[list[str]], axes: int) -> str:
@@ -35,13 +35,14 @@ def captioned(table: list[list[str]], axes: int, caption: str, number: int) -> s
     columns = ([*lines, *cells] for lines, *cells in zip(stacked, *rows))
     width = sum(max(map(len, column), default=0) + 2 for column in columns)
     kind = "table*" if width > _COLUMN_CHARACTERS else "table"
+    size = "scriptsize" if width > _PAGE_CHARACTERS else "footnotesize"
     escaped = [[cell.translate(_ESCAPES) for cell in row] for row in rows]
     heads = [_stack(lines, "l" if index < axes else "r") for index, lines in enumerate(stacked)]
     lines = [
         f"\\begin{{{kind}}}[tp]",
         f"\\caption{{{caption.translate(_ESCAPES)}}}",
         f"\\label{{tab:fedcaffe-{number}}}",
-        r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
+        f"\\smallskip\\centering\\{size}\\setlength{{\\tabcolsep}}{{2pt}}",
         _tabular([heads, *escaped], axes) + f"\\end{{{kind}}}",
     ]
     return "\n".join(lines) + "\n"
