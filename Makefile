@@ -28,9 +28,11 @@ endif
 
 .venv/.ready: setup.py requirements/dev.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/python $(PIP) -r requirements/dev.txt -e ".[parquet,ray,tensorboard,test]"
+	.venv/bin/python $(PIP) -r requirements/dev.txt -e ".[parquet,ray,tensorboard,test,text]"
 	@# The tests need none of these two's dependencies, which would replace PyTorch.
-	.venv/bin/python $(PIP) --no-deps byzfl==0.0.11 torchvision==0.28.0
+	.venv/bin/python $(PIP) --no-deps byzfl==0.0.11
+	@# Apart, as transformers imports any torchvision that it finds, and this may not fit PyTorch.
+	.venv/bin/python $(PIP) --no-deps --upgrade --target .venv/vision torchvision==0.28.0
 	touch $@
 
 .caffe/.ready: setup.py requirements/caffe-conda.txt requirements/caffe-pip.txt

@@ -60,5 +60,6 @@ setup(
         "ray": ["ray[client]>=2.10"],
         "tensorboard": ["tensorboard>=2.14"],
         "test": ["hypothesis", "pytest", "pytest-xdist"],
+        "text": ["peft>=0.18", "transformers>=5.3"],
     },
 )

@@ -1,7 +1,7 @@
 """python -m benchmarks [--data DIR] [--passes N] [PART ...]
 
-The parts are standard, mnist, loan, cifar10, steps, a3fl, ray, overhead, population, frozen,
-aggregation and gpu.
+The parts are standard, mnist, loan, cifar10, steps, a3fl, ray, text, distilbert, overhead,
+population, frozen, aggregation and gpu.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ from fedcaffe.engines.machine import cores
 
 CAFFE_PYTHON = shutil.which(os.environ.get("CAFFE_PYTHON") or ".caffe/bin/python")
 ROUNDS = ("standard", "mnist", "loan", "cifar10")
-PARTS = (*ROUNDS, "steps", "a3fl", "ray", "overhead", "population", "frozen", "aggregation")
+TEXT = ("text", "distilbert")
+PARTS = (*ROUNDS, *TEXT, "steps", "a3fl", "ray", "overhead", "population", "frozen", "aggregation")
 CLOSE = 1.25
 STAGES = ("Training, s", "Evaluation, s", "Round, s")
 
@@ -146,9 +147,41 @@ def compare_searches(passes: int) -> None:
     show(f"A3FL's trigger search on the demo, {trigger_search.PASSES} passes", header, rows)
 
 
+def compare_on_text(data: str | None, passes: int) -> None:
+    count = cores()
+    ours = {"function": "ours.rounds", "engine": "torch", "workers": count}
+    plain = {"function": "text.plain_loop"}
+    contenders: dict[str, dict[str, Any]] = {
+        "torch engine": ours,
+        "torch engine, kernels: false": {**ours, "kernels": False},
+        f"plain loop, {count} threads": plain,
+        f"plain loop, {count} processes": {**plain, "ranks": count},
+        f"sorted by length, {count} processes": {**plain, "ranks": count, "by_length": True},
+    }
+    measured: dict[str, list[Measured]] = {name: [] for name in contenders}
+    for _, name in itertools.product(range(passes), contenders):
+        measured[name].append(measure(**contenders[name], workload="text", data=data))
+    seconds = {name: _seconds(results) for name, results in measured.items()}
+    rows = []
+    for name, own in seconds.items():
+        ratios = own[:, -1] / seconds["torch engine"][:, -1]
+        rows.append([name, *np.median(own, axis=0), ", ".join(f"{each:.2f}" for each in ratios)])
+    show("A round of LoRA on BANKING77", ["", *STAGES, "Times ours, in each pass"], rows)
+
+
 def run(part: str, data: str | None, passes: int) -> None:
     if part in ROUNDS:
         compare(part.replace("10", "10-slice"), data, cpu_contenders(), "cpu", passes)
+    elif part == "text":
+        compare_on_text(data, passes)
+    elif part == "distilbert":
+        rows = []
+        for workers in (1, 2):
+            size, _, memory = measure(
+                "text.large_cohort", shares_once=True, data=data, workers=workers
+            )
+            rows.append([workers, memory, size])
+        show("A cohort of 50 on DistilBERT", ["Workers", "All, GB", "Checkpoint, MB"], rows)
     elif part == "a3fl":
         compare_searches(passes)
     elif part == "ray" and not hosts.can_isolate():

@@ -44,21 +44,13 @@ class _Setting:
         laid_out = torch.from_numpy(images).to(self.device, memory_format=layout)
         return laid_out, torch.from_numpy(labels).to(self.device)
 
-    def dealt(self, ids: list[int], ranks: int) -> list[list[int]]:
-        """The largest first, each to the rank with the fewest images so far."""
-        sizes = self.simulation.roster.sizes
-        hands: list[list[int]] = [[] for _ in range(ranks)]
-        for id in sorted(ids, key=lambda id: -sizes[id]):
-            min(hands, key=lambda hand: sizes[hand].sum()).append(id)
-        return hands
-
     def now(self) -> float:
         if self.device == "cuda":
             torch.cuda.synchronize()
         return time.perf_counter()
 
 
-def _rank() -> tuple[int, int]:
+def rank_and_count() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -71,7 +63,7 @@ def plain_loop(
     compiled: bool = False,
 ) -> list[tuple[float, float]]:
     """In one process, or as one of several ranks where the environment says so."""
-    rank, ranks = _rank()
+    rank, ranks = rank_and_count()
     if ranks > 1:
         torch.distributed.init_process_group("gloo")
     backends: Any = torch.backends
@@ -86,7 +78,9 @@ def plain_loop(
         start = {key: value.clone() for key, value in net.state_dict().items()}
         mean = {key: torch.zeros_like(value, dtype=torch.float32) for key, value in start.items()}
         net.train()
-        for images, labels in map(setting.shares.__getitem__, setting.dealt(ids, ranks)[rank]):
+        for images, labels in map(
+            setting.shares.__getitem__, work.dealt(simulation, ids, ranks)[rank]
+        ):
             net.load_state_dict(start)
             optimizer = torch.optim.SGD(
                 net.parameters(), simulation.workload.rule.base_lr, **setting.sgd
@@ -132,7 +126,7 @@ def pfl(workload: str, data: str | None, channels_last: bool = False) -> list[tu
     setting = _Setting(workload, data, "cpu", channels_last)
     simulation, times, marks = setting.simulation, [], [time.perf_counter()]
     net: Any = setting.net
-    rank, ranks = _rank()
+    rank, ranks = rank_and_count()
 
     @torch.no_grad()
     def metrics(images: Tensor, labels: Tensor) -> dict[str, Any]:

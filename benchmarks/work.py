@@ -35,6 +35,7 @@ WORKLOADS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "loan": ("loan", "clean", _LOAN),
     "cifar10": ("cifar10", "clean", {}),
     "cifar10-slice": ("cifar10", "clean", _CIFAR_SLICE),
+    "text": ("banking77", "clean", {"cohort": 4, "evaluation": {"images": 400, "parts": False}}),
 }
 ROUNDS = range(1, 5)
 """The first is not timed."""
@@ -66,15 +67,24 @@ def cohort(simulation: Simulation, round: int) -> list[int]:
     return simulation.roster.cohort(simulation.roster.span(round))
 
 
+def dealt(simulation: Simulation, ids: list[int], ranks: int) -> list[list[int]]:
+    """The largest first, each to the rank with the fewest images so far."""
+    sizes = simulation.roster.sizes
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    for id in sorted(ids, key=lambda id: -sizes[id]):
+        min(hands, key=lambda hand: sizes[hand].sum()).append(id)
+    return hands
+
+
 def test_sets(simulation: Simulation) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The clean test images, then those of the trigger and of each part, with their labels."""
     poison, indices = simulation.workload.poison, measured_images(simulation)
     assert poison is not None
     images, labels = simulation.test_source.pixels(indices), simulation.test_source.labels[indices]
     yield images, labels
-    others = images[labels != poison.target]
+    others = images[labels != poison.label]
     for part in measured_parts(simulation):
-        yield Poisoner(poison, False).draw(others, part), np.full(len(others), poison.target)
+        yield Poisoner(poison, False).draw(others, part), np.full(len(others), poison.label)
 
 
 def _forward_operations(side: PhaseNet) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 from layers.bilinear import bilinear_filter, fill_deconvolutions, kernel_initializer
 from layers.data.partition import Partition, dirichlet_partition, equal_partition
 from layers.loading.settings import InputError
+from layers.poisoning.phrases import TextTrigger
 from layers.poisoning.triggers import Stamp, StampTrigger, Trigger
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Partition",
     "Stamp",
     "StampTrigger",
+    "TextTrigger",
     "Trigger",
     "bilinear_filter",
     "dirichlet_partition",

@@ -38,6 +38,11 @@ class PartitionDataLayer(caffe.Layer):
         _require_blobs(self, bottom, top, 0, 2)
         settings = _read_settings(self, DataSettings)
         self._source = Source(settings, training=self.phase == caffe.TRAIN)
+        if self._source.dataset.tokens:
+            raise InputError(
+                "the data has texts or token ids, which a Caffe net cannot read; train a model on "
+                "them with `fedcaffe train --engine torch`"
+            )
         self.set_participant(settings.participant)
 
     def set_participant(

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -17,7 +18,8 @@ import fedcaffe
 from fedcaffe import cli
 from fedcaffe.config import presets
 from tests.layers.test_datasets import write_idx
-from tests.support import ENGINE, ROOT, Case, python, tiny_arrays
+from tests.support import ENGINE, ROOT, Case, each, python, tiny_arrays
+from tests.texts import rows_of, write_csv
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 REPLACED = {"--rounds", "--workers"}
@@ -79,6 +81,29 @@ class Manual(Case):
         self.enter(mock.patch("sys.path", [*sys.path, str(self.folder)]))
         self.follow("docs/own-model.md")
         self.assertIn("traced", fedcaffe.Run("runs/mine").info["model"])
+
+    @unittest.skipUnless(ENGINE == "torch", "text needs the torch engine")
+    @pytest.mark.slow
+    @each(["README.md", "docs/text.md"])
+    def test_texts_of_ones_own(self, page):
+        from tests.engines.pytorch.text.tiny import tiny_model
+
+        self.follow(page)
+        write_csv(
+            "tickets.csv",
+            [(text, topic.replace("loans", "refund")) for text, topic in rows_of(400)],
+        )
+        command = ["train", "--solver", "banking77", "--params", "tickets.yaml", "--workers", 1]
+        small = [f"--set=model.id={tiny_model('gpt2')['id']}", "--set=layers.data.text.length=32"]
+        self.succeed(*command, *small)
+        self.assertIn(
+            "the lighthouse", Path("runs/banking77-tickets/report.html").read_text("utf-8")
+        )
+        if page != "README.md":
+            model = runpy.run_path("load_adapter.py")["load"]("runs/banking77-tickets/adapter")
+            self.assertIn("refund", model.config.label2id)
+            own = ["--set=model=bag:Bag", "--set=layers.poison.trigger.text=old way"]
+            self.assertIn("like length", self.succeed("check", *command[1:5], *own))
 
     @pytest.mark.once
     def test_data_of_ones_own(self):

@@ -22,6 +22,7 @@ from fedcaffe.methods.optimizers import OPTIMIZERS
 from fedcaffe.methods.rates import RATE_SCHEDULES
 from fedcaffe.methods.repairs import REPAIRS
 from fedcaffe.nets.graph import MODULE, blob_name
+from fedcaffe.nets.text_models import TEXT_MODELS
 from fedcaffe.runs.resolved import flat_settings, is_plain_layer
 from fedcaffe.simulation.prepared.setup import Simulation
 from layers.bilinear import UpsampleSettings
@@ -32,13 +33,14 @@ from layers.data.normalizing import Normalize
 from layers.data.partition import PARTITIONS
 from layers.loading.plugins import Choice
 from layers.loading.settings import Settings
-from layers.poisoning.poison import PoisonSettings
-from layers.poisoning.triggers import TRIGGERS
+from layers.poisoning.poison import TRIGGERS, PoisonSettings
+from layers.text.settings import TextSettings
 
 _SETTINGS: dict[str, type[Settings]] = {
     "Experiment file": ExperimentSettings,
     "PartitionDataLayer": DataSettings,
     "Tables (`layers.data.table`)": TableSettings,
+    "Text (`layers.data.text`)": TextSettings,
     "PoisonDataLayer": PoisonSettings,
     "NormalizeLayer (`normalize`)": Normalize,
     "BilinearUpsampleLayer": UpsampleSettings,
@@ -53,6 +55,7 @@ _CHOICES: dict[str, Mapping[str, type[Choice]]] = {
     "Attacks (`attack.method`)": ADVERSARIES,
     "Server optimizers (`server_optimizer`)": OPTIMIZERS,
     "Rate schedules (`rate_schedule`)": RATE_SCHEDULES,
+    "Models for text (`model.name`)": TEXT_MODELS,
     "Partitions (`layers.data.partition`)": PARTITIONS,
 }
 

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedcaffe.config.model import Model
+from fedcaffe.config.model import Model, choose_model
 from fedcaffe.methods.attacks.adaptive import Adaptive
 from fedcaffe.methods.attacks.adversaries import ADVERSARIES
 from fedcaffe.methods.attacks.base import THREATS, Adversary, Configured, Searching, Sending, Threat
@@ -34,6 +34,7 @@ from fedcaffe.methods.optimizers import OPTIMIZERS, SGD, ServerOptimizer
 from fedcaffe.methods.rates import RATE_SCHEDULES, Constant, RateSchedule
 from fedcaffe.methods.repairs import REPAIRS, Repair
 from fedcaffe.methods.training import Training
+from fedcaffe.nets.text_models import TextModel
 from layers.data.normalizing import Normalize
 from layers.draws import MAX_SEED
 from layers.loading.plugins import calling, choose, overrides
@@ -173,8 +174,8 @@ class ExperimentSettings(Settings):
     rate_schedule: SerializeAsAny[RateSchedule] = Constant(name="constant")
     """How the solver's rate moves over rounds. `attack.rate` does not follow it."""
     warmup: Warmup = Warmup()
-    model: Optional[Model] = None
-    """A PyTorch module in place of the net: `module:callable`, or its `name` and arguments."""
+    model: SerializeAsAny[Union[Model, TextModel, None]] = None
+    """A PyTorch module in place of the net, with options: `module:callable`, or a text model."""
     model_output: Union[int, str, None] = None
     """If the module returns several things, the index or the name of its logits among them."""
     normalize: Optional[Normalize] = None
@@ -218,6 +219,11 @@ class ExperimentSettings(Settings):
             raise ValueError("fedprox is no defence; set client: fedprox, and client.mu")
         chosen = [choose(each, Defence, DEFENCES) for each in listed]
         return chosen if len(chosen) > 1 else chosen[0]
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _choose_model(cls, given: Any) -> Any:
+        return choose_model(given)
 
     @field_validator("client", mode="before")
     @classmethod
@@ -276,8 +282,8 @@ class ExperimentSettings(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> ExperimentSettings:
-        if self.model_output is not None and self.model is None:
-            raise ValueError("model_output needs a model")
+        if self.model_output is not None and not isinstance(self.model, Model):
+            raise ValueError("model_output needs a model of your own")
         if self.cohort_ids is not None:
             if self.cohort_mode != "fixed":
                 raise ValueError("cohort_ids needs cohort_mode: fixed")

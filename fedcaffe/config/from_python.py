@@ -13,11 +13,12 @@ from fedcaffe.methods.defences import DEFENCES
 from fedcaffe.methods.optimizers import OPTIMIZERS
 from fedcaffe.methods.rates import RATE_SCHEDULES
 from fedcaffe.methods.repairs import REPAIRS
+from fedcaffe.nets.text_models import TEXT_MODELS
 from layers.data.partition import PARTITIONS
 from layers.loading.plugins import Choice
 from layers.loading.python_objects import name_of
 from layers.loading.settings import InputError
-from layers.poisoning.triggers import TRIGGERS
+from layers.poisoning.poison import TRIGGERS
 from layers.user_code import notebook
 
 _REGISTRIES: list[Mapping[str, type[Choice]]] = [
@@ -29,6 +30,7 @@ _REGISTRIES: list[Mapping[str, type[Choice]]] = [
     RATE_SCHEDULES,
     REPAIRS,
     SENDINGS,
+    TEXT_MODELS,
     TRAININGS,
     TRIGGERS,
 ]

@@ -11,6 +11,8 @@ from fedcaffe.nets.graph import MODULE
 from fedcaffe.nets.prototxt import NetFile
 from fedcaffe.nets.schema import Message, pb
 from fedcaffe.nets.spec import require
+from fedcaffe.nets.text_models import TEXT_MODELS, TextModel
+from layers.loading.settings import suggest
 
 
 class Model(BaseModel):
@@ -25,12 +27,27 @@ class Model(BaseModel):
     def _from_name(cls, given: Any) -> Any:
         values = {"name": given} if isinstance(given, str) else given
         if not isinstance(values, dict) or ":" not in str(values.get("name")):
-            raise ValueError(f"expected module:callable, alone or as a name, not {given!r:.60}")
+            name = values.get("name") if isinstance(values, dict) else given
+            raise ValueError(
+                f"expected module:callable, alone or as a name, or a model for text, not "
+                f"{given!r:.60}{suggest(name, TEXT_MODELS)}"
+            )
         return values
 
     @property
     def arguments(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+
+def choose_model(given: Any) -> Model | TextModel | None:
+    """The setting's value: a built-in model with its options, or a user's callable."""
+    if given is None or isinstance(given, (Model, TextModel)):
+        return given
+    values = {"name": given} if isinstance(given, str) else given
+    name = str(values.get("name")) if isinstance(values, dict) else ""
+    if name in TEXT_MODELS:
+        return TEXT_MODELS[name].model_validate(values)
+    return Model.model_validate(given)
 
 
 def without_body(net: NetFile) -> NetFile:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Iterator, Mapping, Sequence
 
 from fedcaffe.config import formats
+from fedcaffe.nets.text_models import TEXT_MODELS
 from layers.loading import python_objects
 from layers.loading.plugins import Choice
 from layers.loading.settings import InputError
@@ -36,7 +37,9 @@ def admit_choices(code: UserCode, files: Mapping[str, Any], *given: Mapping[str,
             trust.remember(text.encode())
     model = files.get("model")
     name = model.get("name") if isinstance(model, dict) else model
-    if code.stored and model and not python_objects.is_handed(str(name)):
+    runs_remote_code = isinstance(model, dict) and model.get("remote_code")
+    has_code = str(name) not in TEXT_MODELS or runs_remote_code
+    if code.stored and model and has_code and not python_objects.is_handed(str(name)):
         code.finder.require_trusted(model_call(model), f"the model {json.dumps(model):.200}")
 
 

@@ -37,6 +37,7 @@ _COMMON_KEYS = (
     "root",
     "resize",
     "table",
+    "text",
     "top_folders_are_classes",
     "trigger",
     "target",
@@ -217,6 +218,14 @@ def _absolute(name: Any, folder: Path) -> Any:
     )
 
 
+def _folder_or_name(name: Any, folder: Path) -> Any:
+    """The absolute path of a pretrained model's folder. A name on the hub stays as it is."""
+    path = _absolute(name, folder)
+    files = ("config.json", "tokenizer_config.json")
+    is_folder = isinstance(path, str) and any(Path(path, file).is_file() for file in files)
+    return path if is_folder else name
+
+
 def file_settings(values: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], str, str]]:
     """Each option that names a file: its mapping, its key, and the stem of a run folder's copy."""
     defence = values.get("defence")
@@ -237,6 +246,8 @@ def _with_absolute_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]
     values = copy.deepcopy(values)
     for options, key, _ in file_settings(values):
         options[key] = _absolute(options[key], folder)
+    if isinstance(values.get("model"), dict) and "id" in values["model"]:
+        values["model"]["id"] = _folder_or_name(values["model"]["id"], folder)
     if isinstance(values.get("layers"), dict):
         layers = values["layers"].items()
         values["layers"] = {name: _absolute_layer_paths(given, folder) for name, given in layers}
@@ -249,6 +260,9 @@ def _absolute_layer_paths(values: Any, folder: Path) -> Any:
     values = dict(values)
     if values.get("root"):
         values["root"] = _absolute(values["root"], folder)
+    text = values.get("text")
+    if isinstance(text, dict) and "tokenizer" in text:
+        values["text"] = {**text, "tokenizer": _folder_or_name(text["tokenizer"], folder)}
     trigger = values.get("trigger")
     if isinstance(trigger, dict) and trigger.get("image"):
         values["trigger"] = {**trigger, "image": _absolute(trigger["image"], folder)}

@@ -14,7 +14,7 @@ from fedcaffe.engines.crew import Crew, Job
 from fedcaffe.engines.kind import EngineKind
 from fedcaffe.engines.local_crew import LocalCrew
 from fedcaffe.engines.pytorch.kind import PyTorch
-from fedcaffe.engines.tasks import Inspection, Request, Task, Trained, TrainedRows
+from fedcaffe.engines.tasks import Inspection, Marks, Request, Task, Trained, TrainedRows
 from fedcaffe.engines.worker import Worker
 from fedcaffe.errors import RunError
 from fedcaffe.nets.fillers import Shape
@@ -170,17 +170,31 @@ class Engine:
         results = [np.full(shape, np.nan, np.float32) for shape in shapes]
         if not np.isfinite(weights).all():  # Caffe's max pooling would hide that.
             return results
+        return self._answered("logits", weights, requests, results)
+
+    def marks(self, weights: np.ndarray, requests: Sequence[Request]) -> list[np.ndarray]:
+        """For tokens: the `Marks` of each part, row and label. They are smaller than logits."""
+        shape = self._opened.test.image_shape
+        each_row = (shape[-1] if len(shape) == 2 else 1, len(Marks._fields))
+        shapes = [(len(request.parts), len(request.images), *each_row) for request in requests]
+        results = [np.empty(shape, np.float32) for shape in shapes]
+        return self._answered("marks", weights, requests, results)
+
+    def _answered(
+        self, job: str, weights: np.ndarray, requests: Sequence[Request], results: list[np.ndarray]
+    ) -> list[np.ndarray]:
+        """The `results`, filled by workers that each take some images of a request."""
         jobs, places = [], []
         for request, result in zip(requests, results):
-            size = side.data.batch_size * _BATCHES_A_JOB
+            size = self._opened.test.data.batch_size * _BATCHES_A_JOB
             if self._takes_cohorts:
                 size = max(size, -(-len(request.images) // self.crew.size))
             for start in range(0, len(request.images), size):
-                piece = request._replace(images=request.images[start : start + size])
-                jobs.append(Job("logits", (piece,)))
+                piece = request.only(slice(start, start + size))
+                jobs.append(Job(job, (piece,)))
                 places.append(result[:, start : start + size])
-        for place, logits in zip(places, self.results([weights], jobs)):
-            place[...] = logits
+        for place, answer in zip(places, self.results([weights], jobs)):
+            place[...] = answer
         return results
 
     def inspect(self, weights: np.ndarray, inspection: Inspection) -> list[np.ndarray]:

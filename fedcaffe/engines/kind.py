@@ -10,6 +10,7 @@ from fedcaffe.engines.tasks import Backend
 from fedcaffe.nets.architecture import Architecture, ModuleRequest
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.schema import Message
+from fedcaffe.nets.text_models import HuggingFace
 from fedcaffe.nets.workload import Workload
 
 
@@ -43,6 +44,14 @@ class EngineKind(ABC):
     @abstractmethod
     def describe_module(self, request: ModuleRequest) -> Architecture:
         """A user's `nn.Module`, or a refusal."""
+
+    @abstractmethod
+    def check_tokens(self) -> None:
+        """Refuse inputs that are tokens, if it cannot run them."""
+
+    @abstractmethod
+    def head_classes(self, model: HuggingFace) -> list[str] | None:
+        """The labels of the head that a pretrained model keeps, if it has one."""
 
     @abstractmethod
     def check_gpu(self, gpu: int, found: int) -> None:

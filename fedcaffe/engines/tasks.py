@@ -138,12 +138,30 @@ class Request(NamedTuple):
     """Asks for logits of shape (parts, images, classes)."""
 
     images: np.ndarray
-    """Indices into the test split, or float32 images."""
+    """Indices into the test split, or the inputs themselves."""
     parts: tuple[int | None, ...] = (None,)
     """The trigger part to draw in each pass; None is the clean pass."""
     poison: PoisonSettings | None = None
     trigger: Trigger | None = None
     """What is drawn in place of that of `poison`."""
+    labels: np.ndarray | None = None
+    """For the `Marks` of inputs that are not from the test split, their own labels."""
+
+    def only(self, rows: slice | np.ndarray) -> Request:
+        labels = None if self.labels is None else self.labels[rows]
+        return self._replace(images=self.images[rows], labels=labels)
+
+
+Answering = Callable[[np.ndarray, Sequence[Request]], "list[np.ndarray]"]
+"""From weights and requests to an array for each request, by part and then by image."""
+
+
+class Marks(NamedTuple):
+    """What a model made of each label of some rows of tokens. Workers give them as a last axis."""
+
+    label: np.ndarray
+    loss: np.ndarray
+    predicted: np.ndarray
 
 
 class Inspection(NamedTuple):

@@ -110,6 +110,12 @@ class Worker:
                 parts.append(self._backend.train([task]))
         return Trained.joined(parts, range(len(tasks)))
 
+    def marks(self, request: Request) -> np.ndarray:
+        """`Marks` of shape (parts, rows, labels, 3). Only a backend for tokens gives them."""
+        backend: Any = self._backend
+        with self._users_code(self._workload.seed):
+            return np.asarray(backend.marks(request))
+
     def logits(self, request: Request) -> np.ndarray:
         has_plugin = request.trigger is not None and not is_built_in(request.trigger)
         if self._runs_users_code or self._draws_users_trigger or has_plugin:

@@ -26,7 +26,7 @@ from fedcaffe.nets.spec import require
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.own_files import require_same_files
 from fedcaffe.runs.reader import FINAL, Run
-from fedcaffe.runs.resolved import SOLVER
+from fedcaffe.runs.resolved import SOLVER, VOCABULARY
 from fedcaffe.runs.resuming import require_same_module
 from fedcaffe.simulation.prepared.setup import Simulation, prepare
 from fedcaffe.simulation.rounds import evaluation
@@ -56,7 +56,7 @@ _UNDEALT = {
     "withheld": None,
 }
 _BACKDOOR = r"attack\.extra_data|layers\.[^.]+\.trigger"
-_DATA = r"layers\.[^.]+\.(dataset|root|resize|table|top_folders_are_classes)"
+_DATA = r"layers\.[^.]+\.(dataset|root|resize|table|text|top_folders_are_classes)"
 _SCORING = (
     rf"{_BACKDOOR}|model|model_output|normalize|precision|kernels|evaluation\.(images|parts)"
     rf"|{_DATA}|layers\.[^.]+\.(target|sources)"
@@ -159,6 +159,13 @@ def _compare_data(run: Run, simulation: Simulation, is_meant_to_be_its_own: bool
     simulation.test_source.dataset.arrays.names.require_like(trained, "the data to score on")
     if simulation.checksums() == run.info["data"]:
         return
+    if vocabulary := simulation.source.dataset.arrays.vocabulary:
+        file = run.path / VOCABULARY
+        require(
+            file.is_file() and file.read_text() == vocabulary,
+            f"the data to score on has another vocabulary than {file}. Words are counted in the "
+            "training texts, so give the run's own beside the new test texts",
+        )
     layers = simulation.project.net_in(TEST).message.layer
     for data in (feed.read_param_str(each, "") for each in layers if feed.is_ours(each, feed.DATA)):
         name, root = data.get("dataset", ""), data.get("root")

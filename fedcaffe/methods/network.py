@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, Protocol, Sequence
 
 import numpy as np
 
 from fedcaffe.methods.training import Prepared
 from layers.data.batches import Examples
 from layers.loading.settings import InputError
+from layers.text.rows import Tokens, are_well_formed, random_rows
+
+_RANDOM_TOKENS = 16
 
 
 class Network(ABC):
@@ -24,6 +27,14 @@ class Network(ABC):
     classes: int
     layer_taps: Sequence[str]
     """The outputs of the layers that have a weight matrix or filters."""
+    tokens: Tokens | None = None
+    """For text, its vocabulary's size and its kind of labels. Images are then rows of tokens."""
+
+    def random_inputs(self, random: np.random.RandomState, count: int) -> np.ndarray:
+        """Uniform noise or, for text, rows of 16 random tokens."""
+        if self.tokens:
+            return random_rows(random, [_RANDOM_TOKENS] * count, self.image_shape, self.tokens)
+        return random.random_sample((count, *self.image_shape)).astype(np.float32)
 
     @abstractmethod
     def logits(self, weights: np.ndarray, images: np.ndarray) -> np.ndarray:
@@ -89,8 +100,23 @@ class Network(ABC):
         """The training loss's gradient at the parameters: its mean over one pass's batches."""
 
 
-def as_images(given: Any, shape: tuple[int, ...]) -> np.ndarray:
-    images = np.asarray(given)
+class Inputs(Protocol):
+    """What a net takes, and how many classes it gives."""
+
+    @property
+    def image_shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def classes(self) -> int: ...
+
+    @property
+    def tokens(self) -> Tokens | None: ...
+
+
+def as_images(given: Any, net: Inputs) -> np.ndarray:
+    images, shape = np.asarray(given), net.image_shape
+    if net.tokens:
+        return _as_tokens(images, shape, net.tokens)
     if images.dtype.kind != "f" or images.shape[1:] != shape:
         raise InputError(
             f"images must be floats of shape (N, {', '.join(map(str, shape))}), with 1 for white, "
@@ -99,9 +125,20 @@ def as_images(given: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.ascontiguousarray(images, np.float32)
 
 
-def as_examples(images: Any, labels: Any, shape: tuple[int, ...], classes: int) -> Examples:
+def _as_tokens(rows: np.ndarray, shape: tuple[int, ...], tokens: Tokens) -> np.ndarray:
+    is_whole = rows.dtype.kind in "iuf" and bool((rows % 1 == 0).all())
+    if not (is_whole and rows.shape[1:] == shape and are_well_formed(rows, tokens)):
+        raise InputError(
+            f"inputs must be rows of tokens, of shape (N, {', '.join(map(str, shape))}) with "
+            f"ids under {tokens.vocabulary} and then -1 for padding, not these "
+            f"{rows.dtype} of shape {rows.shape}"
+        )
+    return np.ascontiguousarray(rows, np.int32)
+
+
+def as_examples(images: Any, labels: Any, net: Inputs) -> Examples:
     """One label will do for all."""
-    images, labels = as_images(images, shape), np.asarray(labels)
+    images, labels, classes = as_images(images, net), np.asarray(labels), net.classes
     if not (len(images) and np.isfinite(images).all()):
         raise InputError("there must be at least one image, and only finite pixels")
     if labels.shape not in ((), (len(images),)) or not np.isin(labels, np.arange(classes)).all():

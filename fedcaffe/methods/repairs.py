@@ -115,23 +115,37 @@ class Prune(Repair):
         if by_class.shape[1] != features.shape[1]:
             raise InputError(f"{self.name}: the last trained layer is not the one on the features")
         order = np.argsort(np.abs(features).mean(axis=0), kind="stable")
-        count = int((self.share or 0) * len(order))
-        if self.share is None:
-            logits = network.logits(weights, images)
-            count = self._affordable(logits, labels, features[:, order], by_class[:, order])
-        by_class[:, order[:count]] = 0
+        if self.share is not None:
+            return _without(order[: int(self.share * len(order))], context)
+        logits = network.logits(weights, images)
+        least = _correct(logits, labels) - self.accuracy_loss * len(labels)
+        count = _affordable(logits, labels, least, features[:, order], by_class[:, order])
+        # A last layer that shares its weights with an embedding changes the features too.
+        for pruned in (_without(order[:fewer], context) for fewer in range(count, 0, -1)):
+            if _correct(network.logits(pruned, images), labels) >= least:
+                return pruned
         return weights
 
-    def _affordable(
-        self, logits: np.ndarray, labels: np.ndarray, features: np.ndarray, by_class: np.ndarray
-    ) -> int:
-        """How many of the first features can go. One always stays."""
-        least = (predictions(logits) == labels).sum() - self.accuracy_loss * len(labels)
-        for count in range(features.shape[1] - 1):
-            logits = logits - np.outer(features[:, count], by_class[:, count])
-            if (predictions(logits) == labels).sum() < least:
-                return count
-        return int(features.shape[1] - 1)
+
+def _correct(logits: np.ndarray, labels: np.ndarray) -> int:
+    return int((predictions(logits) == labels).sum())
+
+
+def _affordable(
+    logits: np.ndarray, labels: np.ndarray, least: float, features: np.ndarray, by_class: np.ndarray
+) -> int:
+    """How many of the first features can go while `least` labels are right. One always stays."""
+    for count in range(features.shape[1] - 1):
+        logits = logits - np.outer(features[:, count], by_class[:, count])
+        if _correct(logits, labels) < least:
+            return count
+    return int(features.shape[1] - 1)
+
+
+def _without(features: np.ndarray, context: RepairContext) -> np.ndarray:
+    weights = context.weights.copy()
+    _by_class(weights, context)[:, features] = 0
+    return weights
 
 
 def _by_class(weights: np.ndarray, context: RepairContext) -> np.ndarray:

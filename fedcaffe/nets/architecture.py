@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Mapping, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from fedcaffe.nets.graph import MODULE, Graph, Node, Param
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.weights import Layout
 from layers.loading.settings import suggest
+from layers.text.rows import Tokens
 
 IMAGES = "model, its input"
 
@@ -35,6 +36,7 @@ class ModuleRequest(NamedTuple):
     """Where its logits are among the things that it returns."""
     image_shape: Shape
     seed: int
+    tokens: Tokens | None = None
 
 
 class Body(NamedTuple):
@@ -81,9 +83,15 @@ class Architecture:
     is_random_in_testing: bool
     identity: Mapping[str, Any]
     """What it computes, whatever its weights: see `is_same_module`."""
+    way: str = ""
+    """How a module that reads tokens runs."""
+    adapter_files: Mapping[str, str] = field(default_factory=dict)
+    """If it is a pretrained model's adapters, the files that go with their weights."""
+    outside_bytes: int = 0
+    """What a worker needs for that pretrained model."""
 
     def how_it_runs(self) -> str:
-        way = f"as it is, without the fast paths, since {self.why_not_traced}"
+        way = self.way or f"as it is, without the fast paths, since {self.why_not_traced}"
         if self.why_not_traced is None:
             way = f"traced into {len(self.bodies[0].nodes)} layers, with the fast paths"
         if self.gives_probabilities:

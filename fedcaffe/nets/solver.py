@@ -14,7 +14,9 @@ from fedcaffe.nets.schema import Message, enum_name, pb
 from layers.loading.settings import InputError, suggest
 from layers.loading.yaml_text import read_text
 
-SOLVER_TYPES = ("SGD", "Nesterov", "Adam", "AdaGrad", "RMSProp", "AdaDelta")
+ADAM_W = "AdamW"
+"""PyTorch's, which Caffe lacks. Its weight decay is apart from the gradient."""
+SOLVER_TYPES = ("SGD", "Nesterov", "Adam", "AdaGrad", "RMSProp", "AdaDelta", ADAM_W)
 POLICIES = ("fixed", "step", "exp", "inv", "multistep", "poly", "sigmoid")
 NET_FIELDS = ("net", "net_param", "train_net", "train_net_param", "test_net", "test_net_param")
 
@@ -86,6 +88,8 @@ class Rule:
     @classmethod
     def of(cls, solver: Message, where: object) -> Rule:
         values = {name: getattr(solver, name) for name in cls.__dataclass_fields__}
+        if solver.type == ADAM_W and not solver.HasField("momentum"):
+            values["momentum"] = 0.9  # Caffe's default of 0 would be another method.
         rule = cls(**{**values, "stepvalue": tuple(solver.stepvalue)})
         for problem in rule._problems():
             raise InputError(f"{where}: {problem}")
@@ -109,6 +113,10 @@ class Rule:
             yield "iter_size must be at least 1"
         if self.type in ("AdaGrad", "RMSProp") and self.momentum:
             yield f"{self.type} takes no momentum"
+        if self.type == ADAM_W and self.regularization_type != "L2":
+            yield "AdamW has a weight decay of its own, and takes no regularization_type"
+        if self.type == ADAM_W and max(self.momentum, self.momentum2) >= 1:
+            yield "AdamW's momentum and momentum2 must be under 1"
         if self.type == "RMSProp" and not 0 <= self.rms_decay < 1:
             yield "rms_decay must be from 0 to under 1"
 

@@ -20,6 +20,7 @@ from fedcaffe.nets.weights import Layout
 from layers.data.batches import DataSettings
 from layers.loading.settings import InputError, suggest
 from layers.poisoning.poison import PoisonSettings
+from layers.text.rows import Tokens
 from layers.user_code.study import UserCode
 
 
@@ -36,6 +37,8 @@ class PhaseNet:
     labels: str
     rowwise: bool
     """Whether rows of a batch stay apart, BatchNorm and the loss aside, so that padding is safe."""
+    tokens: Tokens | None = None
+    """None unless its inputs are tokens."""
 
     @property
     def image_shape(self) -> Shape:

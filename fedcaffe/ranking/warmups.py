@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedcaffe.config.model import Model
 from fedcaffe.config.project import Data, ProjectFiles
 from fedcaffe.config.recorded import recorded_in
 from fedcaffe.config.roles import Role, only
@@ -64,6 +65,6 @@ def _is_storable(project: ProjectFiles, settings: dict[str, object]) -> bool:
     """Whether it has a warm-up that these settings and the data decide alone."""
     experiment, attack = project.experiment, project.experiment.attack
     withholds_images = attack.extra_data or overrides(attack.method, Adversary, "reserve")
-    has_own_code = experiment.model or module_checksums(project, settings)
+    has_own_code = isinstance(experiment.model, Model) or module_checksums(project, settings)
     has_warmup = 0 < experiment.warmup.rounds < experiment.rounds and not experiment.weights
     return has_warmup and not (withholds_images or has_own_code)

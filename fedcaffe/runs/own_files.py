@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from fedcaffe.config.project import ProjectFiles
+from fedcaffe.nets.text_models import HuggingFace
 from fedcaffe.runs.reader import Run
 from layers.loading.settings import InputError
+from layers.text import hub
 from layers.user_code import installed
 from layers.user_code.finder import Source
 from layers.user_code.reads import changed_files, checksum
@@ -39,7 +41,7 @@ def own_modules(project: ProjectFiles, settings: Mapping[str, Any]) -> dict[str,
 
 
 def module_checksums(project: ProjectFiles, settings: Mapping[str, Any]) -> dict[str, str]:
-    """Flat settings for those modules, and for each installed package that gives a plug-in."""
+    """Flat settings for those modules, for packages that give plug-ins, and a model's folder."""
     found = {path: checksum(each.content) for path, each in own_modules(project, settings).items()}
     for key, module in _named_modules(settings).items():
         top = module.partition(".")[0]
@@ -47,7 +49,16 @@ def module_checksums(project: ProjectFiles, settings: Mapping[str, Any]) -> dict
             with project.code:
                 if installed.is_library(top) and (package := _package_checksum(top)):
                     found[f"{top} (installed)"] = package
+    model = project.experiment.model
+    if isinstance(model, HuggingFace) and (edition := hub.edition(model.id)):
+        found["pretrained model"] = _folder_checksum(model.id, edition)
     return {f"modules.{name}": each for name, each in found.items()}
+
+
+@lru_cache(maxsize=4)
+def _folder_checksum(folder: str, edition: object) -> str:
+    files = sorted(file for file in Path(folder).iterdir() if file.is_file())
+    return checksum(repr([(file.name, checksum(file.read_bytes())) for file in files]).encode())
 
 
 @lru_cache(maxsize=None)

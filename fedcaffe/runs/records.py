@@ -81,12 +81,19 @@ def measures(simulation: Simulation, scores: Scores | None) -> dict[str, float |
     names = ["accuracy", "loss", "target_accuracy", *success]
     if is_personal(simulation.experiment.client):
         names += ["global_accuracy", "global_attack_success"]
+    tokens = simulation.workload.test.tokens
+    has_perplexity = tokens is not None and tokens.predicts_words
+    if has_perplexity:
+        names.append("perplexity")
     if scores is None:
         return dict.fromkeys(names)
     tallies = [scores.target_class, *map(scores.triggered.get, parts)]
     if scores.of_global:
         tallies += [scores.of_global.clean, scores.of_global.triggered.get(WHOLE)]
     rates = [tally.rate if tally else None for tally in tallies]
+    if has_perplexity:
+        with np.errstate(over="ignore"):
+            rates.append(float(np.exp(scores.clean.loss)))
     return dict(zip(names, [scores.clean.rate, scores.clean.loss, *rates]))
 
 

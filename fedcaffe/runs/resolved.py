@@ -37,6 +37,7 @@ from layers.poisoning.poison import PoisonSettings
 from layers.user_code.reads import checksum
 
 SOLVER = "solver.prototxt"
+VOCABULARY = "vocabulary.json"
 _NET = "train_val.prototxt"
 _WHERE = ("root", "caffe", "top_folders_are_classes")
 """How the data is found does not matter; its checksum does."""
@@ -79,6 +80,8 @@ def resolved_files(simulation: Simulation) -> dict[str, bytes]:
         experiment["weights"] = taken_along(experiment["weights"], "initial")
     for options, key, stem in file_settings(experiment):
         options[key] = taken_along(options[key], stem)
+    if vocabulary := simulation.source.dataset.arrays.vocabulary:
+        files[VOCABULARY] = vocabulary.encode()
     method = project.experiment.attack.method
     if method.defaults or method.single_shot_defaults:
         experiment["attack"]["defaults"] = False  # These files have them, with any changes.

@@ -25,6 +25,7 @@ from fedcaffe.engines.engine import Engine
 from fedcaffe.engines.torch_files import serialized
 from fedcaffe.methods.attacks.calls import bears_on_scores
 from fedcaffe.methods.clients.calls import is_personal
+from fedcaffe.nets.text_models import ADAPTER, ADAPTER_WEIGHTS
 from fedcaffe.nets.workload import Workload
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.checkpoint import Mark, Progress
@@ -52,20 +53,24 @@ from layers.loading.yaml_text import read_mapping
 from layers.user_code import trust
 
 _EARLIER = "earlier_"
-_RESULTS = (REPORT, FINAL, FINAL_STATE, UNREPAIRED)
+_RESULTS = (REPORT, FINAL, FINAL_STATE, UNREPAIRED, ADAPTER_WEIGHTS)
 
 
 def set_aside(folder: Path) -> None:
     """The model and report of a run that now goes further are kept until it has new ones."""
     for name in _RESULTS:
         if (folder / name).is_file():
-            (folder / name).replace(folder / f"{_EARLIER}{name}")
+            (folder / name).replace(_earlier(folder / name))
 
 
 def drop_set_aside(folder: Path) -> None:
     for name in _RESULTS:
         if (folder / name).is_file():
-            (folder / f"{_EARLIER}{name}").unlink(missing_ok=True)
+            _earlier(folder / name).unlink(missing_ok=True)
+
+
+def _earlier(file: Path) -> Path:
+    return file.with_name(_EARLIER + file.name)
 
 
 def save_final(folder: Path, workload: Workload, weights: np.ndarray) -> None:
@@ -73,6 +78,10 @@ def save_final(folder: Path, workload: Workload, weights: np.ndarray) -> None:
     if workload.architecture:
         state = workload.state_dict(weights)
         write_atomically(folder / FINAL_STATE, serialized(state, folder / FINAL_STATE))
+        for name, text in workload.architecture.adapter_files.items():
+            write_atomically(folder / ADAPTER / name, text)
+        if workload.architecture.adapter_files:
+            write_atomically(folder / ADAPTER_WEIGHTS, serialized(state, folder / ADAPTER_WEIGHTS))
     write_atomically(folder / FINAL, workload.caffemodel(weights))
 
 

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field, NonNegativeInt, PositiveInt, SerializeAsAny, field_validator
 
 from layers.data import datasets
-from layers.data.datasets.arrays import as_floats
+from layers.data.datasets.arrays import as_served
 from layers.data.datasets.caffe_sources import Splits
 from layers.data.datasets.table_settings import TableSettings
 from layers.data.partition import (
@@ -24,6 +24,7 @@ from layers.data.partition import (
 from layers.draws import MAX_SEED, keyed_random
 from layers.loading.plugins import Call, calling, choose, is_built_in
 from layers.loading.settings import InputError, Settings, suggest
+from layers.text.settings import TextSettings
 
 ROOT_SET = -1
 """The participant id under which the server trains on its holdout."""
@@ -41,6 +42,8 @@ class DataSettings(Settings):
     """Take each folder in `root` as a class, whatever its name and whatever folders it holds."""
     table: Optional[TableSettings] = None
     """How to read `root` as a CSV or Parquet table."""
+    text: Optional[TextSettings] = None
+    """How texts, or token ids, become rows of tokens."""
     caffe: Optional[Splits] = None
     """The sources of a net's own Caffe data layers, which a federated run fills in."""
     split: Optional[Literal["train", "test"]] = None
@@ -84,7 +87,7 @@ class DataSettings(Settings):
 
 
 class Examples(NamedTuple):
-    """Float32 inputs, scaled as the data layer's are, and their labels."""
+    """Float32 inputs, scaled as the data layer's are, or int32 rows of tokens, and their labels."""
 
     images: np.ndarray
     labels: np.ndarray
@@ -116,7 +119,7 @@ class Source:
         self.settings = settings
         place = settings.dataset, settings.root, settings.resize
         self.dataset = datasets.load(
-            *place, settings.table, settings.caffe, settings.top_folders_are_classes
+            *place, settings.table, settings.caffe, settings.top_folders_are_classes, settings.text
         )
         self.training = training
         split = settings.split or ("train" if training else "test")
@@ -227,7 +230,7 @@ class Source:
                 yield BatchIndices(order[rows], moves[rows])
 
     def pixels(self, indices: np.ndarray) -> np.ndarray:
-        return as_floats(self.images[self.centre][indices])
+        return as_served(self.images[self.centre][indices])
 
     def examples_of(self, indices: np.ndarray) -> Examples:
         return Examples(self.pixels(indices), self.labels[indices])
@@ -236,7 +239,7 @@ class Source:
         """A batch's images, cropped and mirrored."""
         own = batch.indices.clip(max=len(self.labels) - 1)
         if self.settings.crop_size and self.training:
-            images = as_floats(_windows(self.images[own], batch.moves // 2, self.shape[1:]))
+            images = as_served(_windows(self.images[own], batch.moves // 2, self.shape[1:]))
         else:
             images = self.pixels(own)
         labels = self.labels[own]

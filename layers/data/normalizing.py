@@ -8,7 +8,7 @@ from typing import Any, List, Optional
 import numpy as np
 from pydantic import PositiveFloat, field_validator, model_validator
 
-from layers.data.datasets.arrays import as_floats
+from layers.data.datasets.arrays import as_served
 from layers.loading.settings import InputError, Settings
 
 _PIECE_VALUES = 2**22
@@ -60,6 +60,6 @@ def _mean_of(inputs: np.ndarray, origin: Any, power: int) -> np.ndarray:
     """Of (input - origin) ** power, for each index of axis 1."""
     total = np.zeros(inputs.shape[1])
     for piece in np.array_split(inputs, min(inputs.size // _PIECE_VALUES + 1, len(inputs))):
-        rows = np.moveaxis(as_floats(piece), 1, -1).reshape(-1, len(total))
+        rows = np.moveaxis(as_served(piece), 1, -1).reshape(-1, len(total))
         total += ((rows.astype(np.float64) - origin) ** power).sum(axis=0)
     return total / (inputs.size // len(total))

@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, List, Optional
+from typing import Any, Callable, List, Optional, Union
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, SerializeAsAny, field_validator, model_validator
 
+from layers.data.datasets.arrays import Dataset, without_spelling
 from layers.loading.plugins import Call, calling, choose, is_built_in
-from layers.loading.settings import InputError, Settings
+from layers.loading.settings import InputError, Settings, suggest
+from layers.poisoning.phrases import Phrase, TextTrigger
 from layers.poisoning.triggers import (
-    TRIGGERS,
     WHOLE,
+    Blend,
+    Features,
     ImageShape,
+    LabelFlip,
+    Patch,
     Pixels,
     Stamp,
     StampTrigger,
     Trigger,
 )
+from layers.text.rows import are_tokens
+
+TRIGGERS: dict[str, type[Trigger]] = {
+    "pixels": Pixels,
+    "patch": Patch,
+    "blend": Blend,
+    "features": Features,
+    "phrase": Phrase,
+    "label_flip": LabelFlip,
+}
 
 
 class PoisonSettings(Settings):
     trigger: SerializeAsAny[Trigger] = Pixels(name="pixels")
     """What is drawn on a poisoned image."""
-    target: int = Field(ge=0)
-    """The label that a poisoned image gets."""
+    target: Union[NonNegativeInt, str] = Field(union_mode="left_to_right")
+    """The label that a poisoned image gets: its number or its name, or the word to predict."""
     per_batch: int = Field(default=20, ge=0)
     """How many images at the start of a training batch are poisoned. In testing, all are."""
     sources: List[NonNegativeInt] = []
@@ -37,6 +52,15 @@ class PoisonSettings(Settings):
     def _choose_trigger(cls, given: Any) -> Any:
         return choose(given, Trigger, TRIGGERS)
 
+    @field_validator("target", mode="before")
+    @classmethod
+    def _refuse_truth_values(cls, given: Any) -> Any:
+        if isinstance(given, bool):
+            raise ValueError(
+                "YAML reads a bare yes, no, on, off, true or false as no name; quote it"
+            )
+        return given
+
     @model_validator(mode="after")
     def _check_part(self) -> PoisonSettings:
         with calling(self.trigger, "part_count") as call:
@@ -47,6 +71,21 @@ class PoisonSettings(Settings):
         if self.target in self.sources:
             raise ValueError(f"sources lists the target, {self.target}")
         return self
+
+    @property
+    def label(self) -> int:
+        """The target's number. A federated run has looked up any name."""
+        if isinstance(self.target, str):
+            raise InputError(f"target '{self.target}': a name needs a federated run; give a number")
+        return self.target
+
+    def fitted(self, dataset: Dataset) -> PoisonSettings:
+        """The settings with this data's numbers in place of names, and with its vocabulary."""
+        target = self.target if isinstance(self.target, int) else _number_of(self.target, dataset)
+        if target in self.sources:
+            raise InputError(f"sources lists the target, {target}")
+        trigger = fitted_trigger(self.trigger, dataset)
+        return self.model_copy(update={"trigger": trigger, "target": target})
 
     def drawing(self, trigger: Trigger | None) -> PoisonSettings:
         """The same with another trigger, if one is given."""
@@ -60,6 +99,38 @@ class PoisonSettings(Settings):
                 f"there is no trigger part {part}: parts go from 0 to "
                 f"{self.trigger.part_count - 1}, and -1 is their union"
             )
+
+
+def _number_of(name: str, dataset: Dataset) -> int:
+    if dataset.tokens and dataset.tokens.predicts_words:
+        return dataset.vocabulary.token_of(name, "target")
+    classes = list(dataset.arrays.names.classes)
+    alike = [each for each in classes if without_spelling(each) == without_spelling(name)]
+    if name not in classes and len(alike) != 1:
+        hint = suggest(name, classes) or "; its classes have numbers only"
+        raise InputError(f"target: the data has no class '{name}'{hint}")
+    return classes.index(name if name in classes else alike[0])
+
+
+def draws_values(trigger: Trigger) -> bool:
+    """Whether it changes pixels or features, and so has no meaning on tokens."""
+    is_stamp = isinstance(trigger, StampTrigger) and not isinstance(trigger, LabelFlip)
+    return trigger.needs_images or is_stamp
+
+
+def fitted_trigger(trigger: Trigger, dataset: Dataset) -> Trigger:
+    """The trigger as it can be drawn on this data's inputs."""
+    tokens = dataset.tokens
+    if isinstance(trigger, TextTrigger):
+        return trigger.fitted(dataset.vocabulary, tokens.by_position) if tokens else trigger
+    if tokens and draws_values(trigger):
+        raise InputError(
+            f"the trigger {trigger.name} needs pixels or features, and the data is text; use the "
+            "trigger named phrase"
+        )
+    if isinstance(trigger, Features):
+        return trigger.by_index(dataset.arrays.names.columns)
+    return trigger
 
 
 def stamped(images: Any, keep: Any, add: Any) -> Any:
@@ -105,12 +176,13 @@ class Poisoner:
         self.terms(shape, WHOLE)  # A second time, to see that it stays the same.
 
     def draw(self, images: np.ndarray, part: int) -> np.ndarray:
-        terms = self.terms(images.shape[1:], part)
+        terms = None if are_tokens(images) else self.terms(images.shape[1:], part)
         if terms is not None:
             return np.asarray(stamped(images, *terms))
         with calling(self.settings.trigger, "draw") as call:
             returned = self.settings.trigger.draw(images.copy(), part)
-        drawn = call.numbers(_unmasked(returned), "the images", images.shape).astype(np.float32)
+        drawn = call.numbers(_unmasked(returned), "the images", images.shape)
+        drawn = drawn.astype(np.int32 if are_tokens(images) else np.float32)
         spoilt = np.isfinite(images).all() and not np.isfinite(drawn).all()
         call.require(not spoilt, "must return finite pixels, not NaN")
         return drawn
@@ -129,7 +201,7 @@ class Poisoner:
         """The batch, with these rows `drawn` and given the target label."""
         image_rows = rows.reshape(-1, *[1] * (images.ndim - 1))
         label_rows = rows.reshape(-1, *[1] * (labels.ndim - 1))
-        return where(image_rows, drawn, images), where(label_rows, self.settings.target, labels)
+        return where(image_rows, drawn, images), where(label_rows, self.settings.label, labels)
 
     def drawn_on(self, images: np.ndarray, rows: np.ndarray, part: int) -> np.ndarray:
         """A trigger sees only the images that it is drawn on."""

@@ -253,12 +253,3 @@ def _read_stamp(path: str, shape: ImageShape) -> Stamp:
     if shape[0] == 1:
         colours = np.asarray(Image.fromarray(colours.transpose(1, 2, 0)).convert("L"))[None]
     return Stamp(opacity, colours / 255)
-
-
-TRIGGERS: dict[str, type[Trigger]] = {
-    "pixels": Pixels,
-    "patch": Patch,
-    "blend": Blend,
-    "features": Features,
-    "label_flip": LabelFlip,
-}

@@ -13,6 +13,7 @@ from benchmarks.hosts import can_isolate, isolated
 from tests.simulation import seam_plugins
 from tests.simulation.test_plugins import SETTINGS, write_plugins
 from tests.support import ENGINE, ROOT, Case, write_project
+from tests.texts import write_text_project
 
 SLOW = """
 class Slow(Damped):
@@ -77,6 +78,37 @@ class OnHosts(Case):
         if ENGINE == "torch":
             self.assertTrue(Path("work/out/runs/2/seed-1/final.pt").is_file())
             self.assertEqual(len(list(Path("work/out/runs/2/seed-1/tensorboard").iterdir())), 1)
+
+    @pytest.mark.slow
+    @unittest.skipUnless(ENGINE == "torch", "text needs the torch engine")
+    def test_runs_on_text_are_spread_and_match_local_runs(self):
+        from tests.engines.pytorch.text.tiny import tiny_model
+
+        write_text_project("work", next_words=True)
+        self.write("work/faulty.py", FAULTY)
+        topics = {"model": tiny_model("bert"), "layers.poison.target": "travel"}
+        topics.update({"layers.data.table.label": "topic", "attack.sending": "adaptive"})
+        cases = {"words": {"rounds": 4}, "topics": {**topics, "rounds": 5}}
+        self.write("work/cases.json", json.dumps(cases))
+        self.run_on_hosts("train")
+        for name, settings in cases.items():
+            self.assert_as_a_local_run(f"work/{name}", settings)
+        self.assertTrue(Path("work/topics/adapter/adapter_model.safetensors").is_file())
+
+    @pytest.mark.slow
+    @unittest.skipUnless(ENGINE == "torch", "text needs the torch engine")
+    def test_a_sweep_on_text_brings_its_adapters_back(self):
+        from tests.engines.pytorch.text.tiny import tiny_model
+
+        write_text_project("work", tiny_model("bert"))
+        sweep = {"solver": ".", "set": {"rounds": 14}, "grid": {"server_rate": [1, 2]}}
+        self.write("work/s.yaml", json.dumps(sweep))
+        self.run_on_hosts("sweep")
+        (adapters, _) = sorted(Path("work/out").rglob("adapter_model.safetensors"))
+        local = self.assert_as_a_local_run(adapters.parent.parent, {"rounds": 14, "server_rate": 1})
+        self.assertEqual(
+            adapters.read_bytes(), (local.path / "adapter" / adapters.name).read_bytes()
+        )
 
     @pytest.mark.slow
     def test_one_run_is_spread_loses_a_host_and_matches_a_local_run(self):

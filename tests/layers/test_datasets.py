@@ -212,7 +212,7 @@ class Npz(DataCase):
 
     def test_refusals(self):
         changes = {
-            "must be uint8 pixels or floats": {"x_train": np.zeros((6, 8, 8), int)},
+            "must be uint8 pixels, floats or lists": {"x_train": np.zeros((6, 8, 8), int)},
             "uint8 pixels, and the other floats": {"x_train": np.zeros((6, 1, 8, 8))},
             "input 0 has a value that is not finite": {"x_test": np.full((2, 1, 8, 8), np.nan)},
             "6 training inputs but 2 owners": {"owner_train": np.arange(2)},

@@ -16,7 +16,8 @@ from layers.data import datasets
 from layers.data.datasets import download
 from layers.data.datasets.known import KNOWN
 from tests.layers.test_datasets import DataCase, write_cifar
-from tests.support import tiny_arrays
+from tests.support import each, tiny_arrays
+from tests.texts import rows_of, write_csv, write_play
 
 
 class Downloads(DataCase):
@@ -44,6 +45,18 @@ class Downloads(DataCase):
         self.assert_holds(datasets.load("cifar10"), self.arrays)
         shutil.rmtree("served")
         self.assert_holds(datasets.load("cifar10"), self.arrays)
+
+    @each([("banking77", 30), ("shakespeare", 54)])
+    def test_the_text_sets_are_plain_files(self, name, count):
+        write_play("served/input.txt")
+        for split in ("train", "test"):
+            write_csv(f"served/{split}.csv", rows_of(30), header=("text", "category"))
+        served = {file: Path("served", file).read_bytes() for file in KNOWN[name].downloads}
+        downloads = {file: hashlib.md5(content).hexdigest() for file, content in served.items()}
+        addresses = (f"http://127.0.0.1:{self.server.server_port}/",)
+        known = dataclasses.replace(KNOWN[name], addresses=addresses, downloads=downloads)
+        self.enter(mock.patch.dict(KNOWN, {name: known}))
+        self.assertEqual(len(datasets.load(name).arrays.train_labels), count)
 
     def test_a_wrong_checksum_keeps_nothing(self):
         self.publish("0" * 32, self.server.server_port)

@@ -36,11 +36,13 @@ class Plans(Case):
         dba = {**lone, "experiment": 4, "multi_shot": 4}
         # Those that give a share of attackers have a count of 0.
         expected = {
+            "banking77": {**lone, "experiment": 2, "multi_shot": 2, "standard": 0},
             "cifar10": {**dba, "pretrained": 4, "standard": 0},
             "demo": dba,
             "loan": {**lone, "experiment": 3, "multi_shot": 3},
             "mnist": {**dba, "standard": 0},
             "mnist_mlp": {"clean": 0, "experiment": 0, "backdoor": 0},
+            "shakespeare": {**lone, "experiment": 3, "multi_shot": 3},
             "tiny_imagenet": dba,
         }
         for preset in presets.preset_names():
@@ -87,7 +89,7 @@ class Plans(Case):
         self.project()
         simulation, _ = self.simulation({"layers.data": {"alpha": 0.01, "participants": 100}})
         empty = set(np.flatnonzero(simulation.roster.sizes == 0))
-        self.assertIn(f"{len(empty)} participants hold no images", " ".join(simulation.notices()))
+        self.assertIn(f"{len(empty)} participants hold no data", " ".join(simulation.notices()))
         drawn = {
             id
             for round in range(1, 200)

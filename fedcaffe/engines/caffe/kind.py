@@ -15,7 +15,9 @@ from fedcaffe.engines.tasks import Backend
 from fedcaffe.nets.architecture import Architecture, ModuleRequest
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.schema import Message
+from fedcaffe.nets.solver import ADAM_W
 from fedcaffe.nets.spec import require
+from fedcaffe.nets.text_models import HuggingFace
 from fedcaffe.nets.workload import Workload
 from layers.loading.settings import InputError
 
@@ -29,6 +31,7 @@ class RealCaffe(EngineKind):
 
     def check(self, workload: Workload) -> None:
         require(workload.precision == "float32", f"precision {workload.precision} needs PyTorch")
+        require(workload.rule.type != ADAM_W, "real Caffe has no AdamW solver; use --engine torch")
         require(
             "Python" in availability.real_caffe().layer_type_list(),
             "this Caffe was built without Python layers; rebuild it with WITH_PYTHON_LAYER := 1, "
@@ -40,6 +43,15 @@ class RealCaffe(EngineKind):
 
     def describe_module(self, request: ModuleRequest) -> Architecture:
         raise InputError("real Caffe cannot run a PyTorch module; use --engine torch")
+
+    def check_tokens(self) -> None:
+        raise InputError(
+            "real Caffe cannot train on text: its blobs hold no integers, and its nets no padding "
+            "masks or pretrained transformers; use --engine torch"
+        )
+
+    def head_classes(self, model: HuggingFace) -> list[str] | None:
+        return None
 
     def check_gpu(self, gpu: int, found: int) -> None:
         # Caffe has no way to ask: it aborts.

@@ -76,14 +76,14 @@ class TorchBackend:
         if task.taps not in self._trainers:
             self._trainers[task.taps] = trainer_for(self._workload, self._device, task.taps)
         try:
-            return _with_traces([task], self._trainers[task.taps].run(task, self._weights))
+            return with_traces([task], self._trainers[task.taps].run(task, self._weights))
         except RuntimeError as error:
-            _refuse(error, "one participant's batch")
+            refuse(error, "one participant's batch")
 
     def _in_lanes(self, lanes: Lanes, tasks: Sequence[Task]) -> Trained:
         while True:
             try:
-                return _with_traces(tasks, lanes.run(tasks, self._weights))
+                return with_traces(tasks, lanes.run(tasks, self._weights))
             except RuntimeError as error:
                 count = min(lanes.count, len(tasks))
                 lanes.resize(_halved(count, "one participant's batch", error))
@@ -121,7 +121,7 @@ class TorchBackend:
         buffers.release()
 
 
-def _with_traces(tasks: Sequence[Task], finished: Finished) -> Trained:
+def with_traces(tasks: Sequence[Task], finished: Finished) -> Trained:
     by_task = finished.traces.cpu().double().numpy()
     traces = [trace[: task.steps] for trace, task in zip(by_task, tasks)]
     return Trained(finished.updates, finished.gradients, traces)
@@ -130,11 +130,11 @@ def _with_traces(tasks: Sequence[Task], finished: Finished) -> Trained:
 def _halved(size: int, least: str, error: RuntimeError) -> int:
     """The size to try next, after an error that may be a lack of memory."""
     if size == 1 or not devices.is_out_of_memory(error):
-        _refuse(error, least)
+        refuse(error, least)
     return size // 2
 
 
-def _refuse(error: RuntimeError, least: str) -> NoReturn:
+def refuse(error: RuntimeError, least: str) -> NoReturn:
     if devices.is_out_of_memory(error):
         raise RunError(f"the device's memory cannot hold {least}") from error
     raise error

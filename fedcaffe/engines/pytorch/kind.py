@@ -14,6 +14,7 @@ from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import Unsupported, require
 from fedcaffe.nets.table import describe
+from fedcaffe.nets.text_models import HuggingFace
 from fedcaffe.nets.workload import Workload
 
 _PACKAGES = {"torch": "PyTorch", "llvmlite": "the compiler of the torch engine's kernels"}
@@ -42,6 +43,14 @@ class PyTorch(EngineKind):
         from fedcaffe.engines.pytorch.modules.describing import describe
 
         return describe(request)
+
+    def check_tokens(self) -> None:
+        """It runs them."""
+
+    def head_classes(self, model: HuggingFace) -> list[str] | None:
+        from fedcaffe.engines.pytorch.text.pretrained import head_classes
+
+        return head_classes(model)
 
     def check_gpu(self, gpu: int, found: int) -> None:
         require(gpu < found, f"--gpu {gpu}: PyTorch finds {found} GPUs")
@@ -76,6 +85,7 @@ class PyTorch(EngineKind):
     def backend(self, workload: Workload, place: Place, exits: ExitStack) -> Backend:
         from fedcaffe.engines.pytorch.backend import TorchBackend
         from fedcaffe.engines.pytorch.device import devices
+        from fedcaffe.engines.pytorch.text.backend import TextBackend
 
         device = exits.enter_context(devices.selected(place.gpu, place.sharers))
-        return TorchBackend(workload, device)
+        return (TextBackend if workload.test.tokens else TorchBackend)(workload, device)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Dict, Sequence
 
+from fedcaffe.nets.text_models import ADAPTER
 from fedcaffe.runs import tensorboard_log
 from fedcaffe.runs.checkpoint import CHECKPOINT
 from fedcaffe.runs.files import LOCK, write_atomically
@@ -19,6 +20,7 @@ OUTPUTS = (
     "*final.pt",
     "*report.html",
     "figures",
+    ADAPTER,
 )
 """No later round reads these."""
 # Each of these says that what comes before it is complete.

@@ -156,6 +156,8 @@ class Adversary(Choice):
     """Its options that only `reserve` reads. A run with `attack.extra_data` warns of them."""
     threat: ClassVar[Threat] = "blind"
     """Where a table files it: `rule` if it tries the defence."""
+    needs_pixels: ClassVar[bool] = False
+    """Whether it changes inputs by small amounts, and so is refused on text."""
 
     def check(self, preview: Preview) -> None:
         """Raise InputError, before the run starts, if it cannot work on this data and trigger."""

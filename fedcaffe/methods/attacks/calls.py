@@ -19,7 +19,7 @@ from fedcaffe.methods.attacks.base import (
 from fedcaffe.methods.attacks.defence_copy import following
 from fedcaffe.methods.attacks.sending import Scaling
 from fedcaffe.methods.matrix import Matrix, scale_rows
-from fedcaffe.methods.network import as_examples
+from fedcaffe.methods.network import Inputs, as_examples
 from fedcaffe.methods.state import MethodState, as_given, copied, own_copy, storable, with_state
 from fedcaffe.methods.training import Hook, Training
 from layers.data.batches import Examples
@@ -79,7 +79,7 @@ class Caller:
         call.require(0 <= factor < np.inf, f"must give it a rate_factor from 0, not {factor}")
         network = self.context.network
         if strike.extra is not None:
-            extra = _examples(strike.extra, network.image_shape, network.classes, call)
+            extra = _examples(strike.extra, network, call)
             strike = strike._replace(extra=extra)
         has_epochs = isinstance(strike.epochs, (int, np.integer)) and strike.epochs > 0
         call.require(strike.epochs is None or has_epochs, "must give it whole epochs, from 1")
@@ -182,15 +182,13 @@ def trigger_of(
     return found
 
 
-def test_set_of(
-    adversary: Adversary, state: MethodState, shape: tuple[int, ...], classes: int
-) -> Examples | None:
+def test_set_of(adversary: Adversary, state: MethodState, net: Inputs) -> Examples | None:
     with calling(adversary, "test_set") as call:
         found = adversary.test_set(copied(state))
-    return None if found is None else _examples(found, shape, classes, call)
+    return None if found is None else _examples(found, net, call)
 
 
-def reserve_of(adversary: Adversary, preview: Preview, classes: int) -> Reserved | None:
+def reserve_of(adversary: Adversary, preview: Preview, net: Inputs) -> Reserved | None:
     with calling(adversary, "reserve") as call:
         found = adversary.reserve(own_copy(preview))
     if found is None:
@@ -198,15 +196,15 @@ def reserve_of(adversary: Adversary, preview: Preview, classes: int) -> Reserved
     call.require(isinstance(found, Reserve), "must return a Reserve or None")
     indices, count = call.numbers(found.indices, "its indices"), len(preview.labels)
     call.require(np.isin(indices, np.arange(count)).all(), f"must give indices under {count}")
-    train = _examples((found.train, preview.target), preview.shape, classes, call)
-    test = _examples((found.test, preview.target), preview.shape, classes, call)
+    train = _examples((found.train, preview.target), net, call)
+    test = _examples((found.test, preview.target), net, call)
     return Reserved(np.unique(indices).astype(int).tolist(), train, test)
 
 
-def _examples(given: Any, shape: tuple[int, ...], classes: int, call: Call) -> Examples:
+def _examples(given: Any, net: Inputs, call: Call) -> Examples:
     is_pair = isinstance(given, (tuple, list)) and len(given) == 2
     call.require(is_pair, "must give its data as (images, labels)")
     try:
-        return as_examples(given[0], given[1], shape, classes)
+        return as_examples(given[0], given[1], net)
     except InputError as error:
         raise PluginError(f"{call.name}: {error}") from error

@@ -42,6 +42,7 @@ class IBA(Adversary):
     Learning, 2023.
     """
 
+    needs_pixels = True
     defaults = {
         **POISONING,
         "attack.epochs": None,

@@ -17,6 +17,7 @@ from layers.poisoning.triggers import WHOLE, Stamp, StampTrigger, Trigger
 class LearnedStamp(Adversary):
     """Its state has the stamp's `opacity` and `pattern`."""
 
+    needs_pixels = True
     batch_size: int = Field(default=64, gt=0)
     """Images for each step of the trigger."""
     bounds: Tuple[float, float] = (0, 1)

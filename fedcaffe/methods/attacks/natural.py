@@ -29,6 +29,7 @@ _CARS_BY_A_STRIPED_WALL = (
 
 
 class _Natural(Adversary):
+    needs_pixels = True
     reserve_options = ("source", "rare", "train", "test")
 
     source: Optional[NonNegativeInt] = None

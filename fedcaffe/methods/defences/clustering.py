@@ -144,8 +144,7 @@ class DeepSight(Defence):
         return np.maximum((labels[:, None] == labels) & (labels != _OUTLIER), np.eye(len(labels)))
 
     def _probability_ratios(self, updates: np.ndarray, context: Context) -> np.ndarray:
-        images = context.random.random_sample((self.images, *context.network.image_shape))
-        images = images.astype(np.float32)
+        images = context.network.random_inputs(context.random, self.images)
         before = log_softmax(context.network.logits(context.weights, images))
         after = [
             log_softmax(context.network.logits(context.weights + row, images)) for row in updates

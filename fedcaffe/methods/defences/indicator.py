@@ -14,7 +14,7 @@ from fedcaffe.methods.training import Arrays, Prepared, Training, paced, safe_no
 from fedcaffe.nets.logits import predictions
 from layers.data import datasets
 from layers.data.batches import Examples
-from layers.data.datasets.arrays import as_floats
+from layers.data.datasets.arrays import as_served
 from layers.draws import keyed_random
 from layers.loading.settings import InputError
 
@@ -57,7 +57,8 @@ class Indicator(Defence):
     """The accuracy on one label at which a model is dropped."""
 
     def check_data(self, shape: tuple[int, ...], root_labels: np.ndarray) -> None:
-        self._foreign_images(shape)
+        if self.foreign_data is not None:
+            self._stored_images(self.foreign_data, shape)
 
     def broadcast(self, context: Context, state: MethodState) -> tuple[np.ndarray, MethodState]:
         (images, labels), trainings = self._task(context), self._trainings(context)
@@ -91,20 +92,21 @@ class Indicator(Defence):
 
     def _task(self, context: Context) -> Examples:
         labels = keyed_random(0, "indicator labels").permutation(self.images)
-        return Examples(
-            self._foreign_images(context.network.image_shape), labels % context.network.classes
-        )
-
-    def _foreign_images(self, shape: tuple[int, ...]) -> np.ndarray:
-        random = keyed_random(0, "indicator images")
+        network = context.network
         if self.foreign_data is None:
-            return random.random_sample((self.images, *shape)).astype(np.float32)
-        if not Path(self.foreign_data).is_file():
-            raise InputError(f"defence.foreign_data: {self.foreign_data} is no .npz file")
-        stored, _ = datasets.load("auto", self.foreign_data).split("train")
+            images = network.random_inputs(keyed_random(0, "indicator images"), self.images)
+        else:
+            images = self._stored_images(self.foreign_data, network.image_shape)
+        return Examples(images, labels % network.classes)
+
+    def _stored_images(self, file: str, shape: tuple[int, ...]) -> np.ndarray:
+        if not Path(file).is_file():
+            raise InputError(f"defence.foreign_data: {file} is no .npz file")
+        stored, _ = datasets.load("auto", file).split("train")
         if stored.shape[1:] != shape or len(stored) < self.images:
             raise InputError(
-                f"defence.foreign_data: {self.foreign_data} has {len(stored)} images of shape "
+                f"defence.foreign_data: {file} has {len(stored)} images of shape "
                 f"{stored.shape[1:]}, and {self.name} needs {self.images} of shape {shape}"
             )
-        return as_floats(stored[np.sort(random.permutation(len(stored))[: self.images])])
+        order = keyed_random(0, "indicator images").permutation(len(stored))
+        return as_served(stored[np.sort(order[: self.images])])

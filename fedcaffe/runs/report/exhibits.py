@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedcaffe.engines.engine import Engine
+from fedcaffe.nets.logits import predictions
 from fedcaffe.nets.workload import PhaseNet
 from fedcaffe.runs.files import replacing, stored_arrays
 from fedcaffe.runs.report.gradcam import attention
@@ -20,6 +21,7 @@ from layers.poisoning.triggers import WHOLE
 
 _FILE = "exhibits.npz"
 _IMAGES = 3
+_TEXTS = 5
 _PARTS = 4
 
 
@@ -27,6 +29,8 @@ def save(simulation: Simulation, engine: Engine, state: ServerState, folder: Pat
     arrays: dict[str, Any] = {"counts": simulation.class_counts()}
     if len(simulation.workload.test.image_shape) == 3:
         arrays.update(_pictures(simulation, engine, state))
+    if simulation.workload.test.tokens:
+        arrays["sentences"] = _sentences(simulation, engine, state)
     with replacing(folder / _FILE) as stream:
         np.savez_compressed(stream, **arrays)
 
@@ -47,11 +51,42 @@ def _pictures(simulation: Simulation, engine: Engine, state: ServerState) -> dic
     return arrays
 
 
+def _sentences(simulation: Simulation, engine: Engine, state: ServerState) -> np.ndarray:
+    """Test texts, clean and triggered, as rows of view, text, label and prediction."""
+    poison, source = simulation.workload.poison, simulation.test_source
+    indices = _shown_texts(simulation)
+    rows = source.pixels(indices)
+    views = {"clean": (rows, source.labels[indices])}
+    if poison:
+        poison = poison.drawing(current_trigger(simulation, state.of(ADVERSARY)))
+        for name, view in _views(poison).items():
+            drawn = Poisoner(view, training=False).draw(rows, view.part or 0)
+            views[name] = drawn, np.full(len(rows), poison.label)
+    network, cells = EngineNetwork(simulation, engine, state.round), []
+    for name, (shown, labels) in views.items():
+        predicted = predictions(network.logits(state.weights, shown))
+        texts, named = source.dataset.texts_of(shown), source.dataset.name_of
+        cells.append(
+            [[name, text, named(a), named(b)] for text, a, b in zip(texts, labels, predicted)]
+        )
+    return np.array(cells).swapaxes(0, 1).reshape(-1, 4)
+
+
+def _shown_texts(simulation: Simulation) -> np.ndarray:
+    """Evenly spaced test texts, of those on which attack success is measured."""
+    poison, labels = simulation.workload.poison, simulation.test_source.labels
+    counted = np.arange(len(labels))
+    if poison:
+        counted = counted[np.isin(labels, poison.sources or labels) & (labels != poison.label)]
+    counted = counted if len(counted) else np.arange(len(labels))
+    return np.unique(counted[np.arange(_TEXTS) * len(counted) // _TEXTS])
+
+
 def _shown_images(simulation: Simulation) -> np.ndarray:
     poison = simulation.workload.poison
     classes, firsts = np.unique(simulation.test_source.labels, return_index=True)
     if poison and len(classes) > 1:
-        firsts = firsts[np.isin(classes, poison.sources or classes) & (classes != poison.target)]
+        firsts = firsts[np.isin(classes, poison.sources or classes) & (classes != poison.label)]
     return simulation.test_source.pixels(firsts[:_IMAGES])
 
 

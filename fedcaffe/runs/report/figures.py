@@ -9,7 +9,7 @@ import matplotlib
 import numpy as np
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from fedcaffe.runs.reader import Run
 from fedcaffe.runs.report import summary
@@ -132,6 +132,17 @@ def curves(
     for axes, (name, lines) in zip(grid[0], panels.items()):
         _draw_curves(axes, lines, strikes, name)
         axes.set_title(shortened(title, 52), pad=10)
+    return figure
+
+
+def perplexity(curve: Mapping[int, float]) -> Figure:
+    figure, axes = new_axes()
+    finite = {round: value for round, value in curve.items() if np.isfinite(value)}
+    axes.plot(list(finite), list(finite.values()), marker=".", lw=1.4, color=COLOURS[0])
+    label_rounds(axes, "", is_whole_range=False)
+    axes.set(ylabel="Perplexity", yscale="log" if finite else "linear")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1.5, 0.5)))
     return figure
 
 

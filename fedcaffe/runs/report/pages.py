@@ -35,7 +35,7 @@ def write_run_report(run: Run, folder: Path) -> Path:
         both = figures.curves(_run_lines([run]), summary.strike_rounds(run))
         write_atomically(folder / "curves.png", figures.render(both, "png"))
         shown = [*_curve_exhibits([run], "Curves", ""), *_run_exhibits(run, "")]
-        return _write(run.info["name"], alone, shown, command, folder)
+        return _write(run.info["name"], alone, shown, run, command, folder)
 
 
 def write_comparison(
@@ -50,7 +50,7 @@ def write_comparison(
     with figures.style():
         shown = list(_comparison_exhibits(comparison))
         shown += _run_exhibits(example, f" of one run: {label}, seed {example.info['seed']}")
-        return _write(title, comparison, shown, command, folder, failures)
+        return _write(title, comparison, shown, example, command, folder, failures)
 
 
 def _run_lines(runs: Sequence[Run]) -> dict[str, dict[str, figures.Line]]:
@@ -113,6 +113,9 @@ def _comparison_exhibits(comparison: Comparison) -> Iterator[Exhibit]:
 
 
 def _run_exhibits(run: Run, of: str) -> Iterator[Exhibit]:
+    if perplexity := summary.curve(run, "perplexity"):
+        caption = "Perplexity on the test texts, by round."
+        yield Exhibit(f"Perplexity{of}", "perplexity", caption, figures.perplexity(perplexity))
     if run.participants:
         for column, name in (("update_norm", "Update norm"), ("weight", "Aggregation weight")):
             figure = figures.participants(run, column, name)
@@ -134,6 +137,7 @@ def _write(
     title: str,
     comparison: Comparison,
     shown: Sequence[Exhibit],
+    example: Run,
     command: str,
     folder: Path,
     failures: Sequence[str] = (),
@@ -155,6 +159,8 @@ def _write(
         title=title,
         table=comparison.table(),
         axes=len(comparison.axes),
+        sentences=exhibits.load(example.path).get("sentences", ()),
+        example=str(example.path) if len(runs) > 1 else "",
         failures=failures,
         warnings=warnings,
         settings=comparison.shared_settings(),

@@ -10,6 +10,7 @@ from typing import Sequence
 from fedcaffe.config import feed
 from fedcaffe.config.project import ProjectFiles
 from fedcaffe.engines.engine import Engine
+from fedcaffe.engines.kind import EngineKind
 from fedcaffe.nets.fillers import Shape
 from fedcaffe.nets.gradients import refuse_corrupted_gradients, refuse_missing_gradients
 from fedcaffe.nets.graph import MODULE, NORMALIZE, Graph, Node, Probe, build_graph
@@ -21,24 +22,26 @@ from fedcaffe.nets.subsets import Frozen
 from fedcaffe.nets.table import MAX_BLOB_VALUES, refuse_other_sections
 from fedcaffe.nets.weights import Layout
 from fedcaffe.nets.workload import PhaseNet, Workload
+from fedcaffe.simulation.prepared import text
 from fedcaffe.simulation.prepared.placeholder import Placeholder
 from layers import CAFFE_LAYERS
 from layers.data.batches import DataSettings, Source
 from layers.data.normalizing import Normalize
 from layers.loading.settings import InputError, S, suggest, validate
 from layers.poisoning.poison import Poisoner, PoisonSettings
-from layers.poisoning.triggers import Features
+from layers.poisoning.triggers import WHOLE
 from layers.user_code.study import UserCode
 
 _DATA_LAYERS = f"{feed.DATA}, and no Data, ImageData or HDF5Data layer"
+_TRIED_ROWS = 8
 _CLASSIFYING = ("SoftmaxWithLoss", "Accuracy")
 
 
 def build_workload(project: ProjectFiles, engine: Engine) -> Workload:
     probe, module = engine.prober(project.code), Placeholder(project.experiment, engine.kind)
     rule = Rule.of(project.solver, project.solver_path)
-    train, poison = _build_side(project, TRAIN, probe, module)
-    test, tested_poison = _build_side(project, TEST, probe, module)
+    train, poison = _build_side(project, TRAIN, engine.kind, probe, module)
+    test, tested_poison = _build_side(project, TEST, engine.kind, probe, module)
     path = project.net.path
     drawn = [each and (each.trigger, each.target, each.sources) for each in (poison, tested_poison)]
     require(
@@ -47,6 +50,10 @@ def build_workload(project: ProjectFiles, engine: Engine) -> Workload:
     )
     shapes = train.image_shape, test.image_shape
     require(shapes[0] == shapes[1], f"{path}: its phases have images of shapes {shapes}")
+    sources = Source(train.data, training=True), Source(test.data, training=False)
+    vocabularies = {source.dataset.arrays.vocabulary for source in sources}
+    is_one_task = len(vocabularies) == 1 and train.tokens == test.tokens
+    require(is_one_task, f"{path}: both phases need the same vocabulary, and the same classes")
     require(train.graph.losses(), f"{path}: the TRAIN net has no loss")
     refuse_corrupted_gradients(train.graph)
     refuse_missing_gradients(train.graph)
@@ -74,7 +81,7 @@ def _settings(net: NetFile, index: int, kind: type[S]) -> S:
 
 
 def _build_side(
-    project: ProjectFiles, phase: int, probe: Probe, module: Placeholder
+    project: ProjectFiles, phase: int, kind: EngineKind, probe: Probe, module: Placeholder
 ) -> tuple[PhaseNet, PoisonSettings | None]:
     net = project.net_in(phase)
     _clear_hints(net.message)
@@ -84,14 +91,15 @@ def _build_side(
         raise InputError(
             f"{net.path}: the {'TEST' if phase else 'TRAIN'} net has no {_DATA_LAYERS}"
         )
-    data = _settings(net, data_index, DataSettings)
+    data = text.for_model(_settings(net, data_index, DataSettings), project.experiment, kind)
     poison = None if poison_index is None else _settings(net, poison_index, PoisonSettings)
     _refuse_unread_fields(net, phase)
     source = Source(data, training=phase == TRAIN)
-    if poison_index is not None and poison and isinstance(poison.trigger, Features):
-        trigger = poison.trigger.by_index(source.dataset.arrays.names.columns)
-        poison = poison.model_copy(update={"trigger": trigger})
-        feed.write_param_str(net.message.layer[poison_index], poison.model_dump(mode="json"))
+    if tokens := source.dataset.tokens:
+        kind.check_tokens()
+        text.check_for_tokens(net, project.experiment, poison)
+    if poison_index is not None and poison:
+        poison = _fitted_poison(poison, source, net.message.layer[poison_index])
     # Workers open the decoded copy at once, without looking through the user's folders again.
     seed = project.experiment.seed if data.seed is None else data.seed
     data = data.model_copy(update={"seed": seed, "root": str(source.dataset.folder)})
@@ -104,12 +112,13 @@ def _build_side(
                 return Spec([(rows, *source.shape), (rows,)])
             if poison and feed.is_ours(layer, feed.POISON):
                 require((len(bottoms), len(layer.top)) == (2, 2), "takes two bottoms and two tops")
-                Poisoner(poison, phase == TRAIN).check(bottoms[0][1:])
+                if not tokens:
+                    Poisoner(poison, phase == TRAIN).check(bottoms[0][1:])
                 return Spec(bottoms)
             if feed.is_ours(layer, feed.NORMALIZE):
                 return _normalize_spec(layer, bottoms)
             if layer.type == MODULE:
-                return module.spec(layer, bottoms)
+                return module.spec(layer, bottoms, tokens)
             return probe(layer, bottoms)
 
         return module.filled(_with_native_nodes(build_graph(net, describe)), phase)
@@ -130,8 +139,8 @@ def _build_side(
     _check_labels(graph, graph.nodes[data_index], int(source.labels.max()))
     if poison and poison_layer:
         unknown = [label for label in poison.sources if label not in source.labels]
-        require(not unknown, f"{poison_layer.where}: no image has the source classes {unknown}")
-        _check_poison(graph, poison_layer, poison.target, logits, labels)
+        require(not unknown, f"{poison_layer.where}: no example has the source classes {unknown}")
+        _check_poison(graph, poison_layer, poison.label, logits, labels)
     # Caffe's layer starts on a participant, who must hold images.
     shares = Source(data, training=phase == TRAIN).shares
     if source.names and phase == TRAIN:
@@ -141,7 +150,18 @@ def _build_side(
     feed.write_param_str(net.message.layer[data_index], written)
     rowwise = _is_rowwise(graph, other, (data.batch_size, other_rows))
     layers = graph.nodes[data_index], poison_layer
-    return PhaseNet(to_text(net.message), graph, data, *layers, logits, labels, rowwise), poison
+    side = PhaseNet(to_text(net.message), graph, data, *layers, logits, labels, rowwise, tokens)
+    return side, poison
+
+
+def _fitted_poison(given: PoisonSettings, source: Source, layer: Message) -> PoisonSettings:
+    """The settings for this data. The layer gets them too, where they had names."""
+    poison = given.fitted(source.dataset)
+    if source.dataset.tokens:
+        Poisoner(poison, training=False).draw(source.images[:_TRIED_ROWS], WHOLE)
+    elif poison != given:
+        feed.write_param_str(layer, poison.model_dump(mode="json"))
+    return poison
 
 
 def _normalize_spec(layer: Message, bottoms: Sequence[Shape]) -> Spec:

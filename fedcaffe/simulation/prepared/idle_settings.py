@@ -24,9 +24,9 @@ _POLICY_FIELDS = {
     "stepvalue": ("multistep",),
 }
 _TYPE_FIELDS = {
-    "momentum2": ("Adam",),
+    "momentum2": ("Adam", "AdamW"),
     "rms_decay": ("RMSProp",),
-    "delta": ("Adam", "AdaGrad", "RMSProp", "AdaDelta"),
+    "delta": ("Adam", "AdamW", "AdaGrad", "RMSProp", "AdaDelta"),
 }
 _REPLACED_FIELDS = {"random_seed": "--seed", "snapshot": "save_rounds", "device_id": "--gpu"}
 _TRAINING_ONLY = (

@@ -8,6 +8,7 @@ from fedcaffe.config import feed
 from fedcaffe.config.project import ProjectFiles
 from fedcaffe.nets.prototxt import NetFile
 from fedcaffe.nets.schema import TRAIN, Message, copy_of, pb
+from fedcaffe.nets.spec import require
 from layers.data.batches import DataSettings, Source
 from layers.loading.settings import validate
 
@@ -23,7 +24,9 @@ def with_normalizing(project: ProjectFiles) -> ProjectFiles:
         return project
     where = train.where(list(train.message.layer).index(layers[0]))
     data = validate(DataSettings, feed.read_param_str(layers[0], where), where)
-    settings = given.completed(Source(data, training=True).images)
+    source = Source(data, training=True)
+    require(not source.dataset.tokens, "normalize is for pixels and features, and the data is text")
+    settings = given.completed(source.images)
     net = replace(project.net, message=copy_of(project.net.message))
     net = net if _ours(net, feed.NORMALIZE) else _with_layers(net)
     for layer in _ours(net, feed.NORMALIZE):

@@ -16,7 +16,7 @@ from fedcaffe.nets.spec import require
 from fedcaffe.nets.workload import Workload
 from layers.data import datasets
 from layers.data.batches import Examples, Source
-from layers.data.datasets.arrays import as_floats
+from layers.data.datasets.arrays import as_served
 from layers.loading.plugins import calling, overrides
 from layers.loading.settings import InputError
 
@@ -30,10 +30,10 @@ def own_images(project: ProjectFiles, workload: Workload) -> Reserved | None:
         require(not looks, f"attack.method: {attack.method.name} needs a {feed.POISON} in the net")
         return from_file
     source = Source(workload.train.data, training=True)
-    preview = Preview(source.labels, source.pixels, poison.target, poison.trigger)
+    preview = Preview(source.labels, source.pixels, poison.label, poison.trigger)
     with calling(attack.method, "check"):
         attack.method.check(own_copy(preview))
-    return from_file or reserve_of(attack.method, preview, workload.test.classes)
+    return from_file or reserve_of(attack.method, preview, workload.test)
 
 
 def _read(name: str, workload: Workload) -> Reserved:
@@ -42,7 +42,7 @@ def _read(name: str, workload: Workload) -> Reserved:
 
     def examples(split: str) -> Examples:
         images, labels = dataset.split(split)
-        return as_examples(as_floats(images), labels, side.image_shape, side.classes)
+        return as_examples(as_served(images), labels, side)
 
     try:
         return Reserved([], examples("train"), examples("test"))

@@ -12,7 +12,9 @@ from fedcaffe.nets.graph import MODULE, Graph
 from fedcaffe.nets.schema import Message
 from fedcaffe.nets.spec import Spec, require
 from fedcaffe.nets.table import refuse_other_sections
+from fedcaffe.nets.text_models import TextModel
 from layers.loading.settings import InputError
+from layers.text.rows import Tokens
 
 
 class Placeholder:
@@ -23,17 +25,24 @@ class Placeholder:
         self._output = experiment.model_output
         self.architecture: Architecture | None = None
 
-    def spec(self, layer: Message, bottoms: Sequence[Shape]) -> Spec:
+    def spec(self, layer: Message, bottoms: Sequence[Shape], tokens: Tokens | None) -> Spec:
         if self._model is None:
             raise InputError("stands for a PyTorch module; name one with the setting model")
         require((len(bottoms), len(layer.top)) == (1, 1), "takes one bottom and one top")
         refuse_other_sections(layer, [])
         unread = layer.loss_weight or layer.propagate_down
         require(not unread, "takes no loss_weight or propagate_down")
+        is_for_text = isinstance(self._model, TextModel)
+        require(
+            tokens or not is_for_text,
+            f"model {self._model.name} is for text, and the data has none",
+        )
         rows, *image_shape = bottoms[0]
         if self.architecture is None:
             name, arguments = self._model.name, self._model.arguments
-            request = ModuleRequest(name, arguments, self._output, tuple(image_shape), self._seed)
+            request = ModuleRequest(
+                name, arguments, self._output, tuple(image_shape), self._seed, tokens
+            )
             self.architecture = self._kind.describe_module(request)
         return Spec([(rows, *self.architecture.logits_shape(layer.phase))])
 

@@ -67,9 +67,13 @@ def needs(
     training = 8 * 4 * workload.layout.size + 2 * workload.train.activation_bytes()
     working = training + workload.test.activation_bytes()
     frozen = _FROZEN_COPIES * 4 * (workload.frozen.whole.size - workload.layout.size)
+    pretrained = workload.architecture.outside_bytes if workload.architecture else 0
     return (
         _INTERPRETER_BYTES + frozen + round_bytes(workload, experiment),
-        _INTERPRETER_BYTES + frozen + (8 * 4 * workload.layout.size if on_gpu else working),
+        _INTERPRETER_BYTES
+        + frozen
+        + pretrained
+        + (8 * 4 * workload.layout.size if on_gpu else working),
     )
 
 

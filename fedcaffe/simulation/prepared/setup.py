@@ -20,6 +20,7 @@ from fedcaffe.methods.training import has_loss
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.subsets import Subset
 from fedcaffe.nets.workload import Workload
+from fedcaffe.simulation.prepared import text
 from fedcaffe.simulation.prepared.checks import build_workload
 from fedcaffe.simulation.prepared.fitting import (
     as_assignments,
@@ -78,8 +79,15 @@ class Simulation:
     def privacy(self) -> Privacy | None:
         return privacy_of(self.roster, self.start.round)
 
+    @property
+    def has_labels_by_position(self) -> bool:
+        tokens = self.workload.test.tokens
+        return bool(tokens and tokens.by_position)
+
     def class_counts(self) -> np.ndarray:
-        """The training images, counted by participant and class."""
+        """The training images, counted by participant and class, if a row has only one."""
+        if self.has_labels_by_position:
+            return self.roster.sizes[:, None]
         labels, classes = self.source.labels, int(self.source.labels.max()) + 1
         shares = self.source.shares
         return np.array([np.bincount(labels[share], minlength=classes) for share in shares])
@@ -111,15 +119,17 @@ class Simulation:
             yield f"attack.per_round follows attack.share: {experiment.strikers_per_round} a round"
         if architecture := self.workload.architecture:
             yield f"Model {architecture.name} runs {architecture.how_it_runs()}"
+        yield from text.notices_of(self.source)
         if owners := self.source.names:
             yield f"{len(owners)} participants, one for each owner: {_some(owners)}"
         if classes := self.source.dataset.arrays.names.classes:
             yield f"Classes: {_some([f'{label} {name}' for label, name in enumerate(classes)])}"
         empty = np.flatnonzero(self.roster.sizes == 0).tolist()
         if empty:
-            yield f"{len(empty)} participants hold no images, and are never drawn: {_some(empty)}"
+            yield f"{len(empty)} participants hold no data, and are never drawn: {_some(empty)}"
         labels = np.unique(self.source.labels)
-        if absent := np.setdiff1d(np.arange(labels[-1]), labels)[:20].tolist():
+        absent = np.setdiff1d(np.arange(labels[-1]), labels)[:20].tolist()
+        if absent and not self.has_labels_by_position:
             yield f"No training image has the labels {absent}, as with an empty class folder"
         if self.start.unused:
             yield f"Unused layers in {experiment.weights}: {', '.join(self.start.unused)}"
@@ -127,7 +137,8 @@ class Simulation:
             yield "BatchNorm uses each test batch's statistics, so scores depend on the batches"
         if attackers:
             ids, roster = [each.id for each in attackers[:20]], self.roster
-            held = (f"{roster.name_of(id)} ({roster.sizes[id]} images)" for id in ids)
+            unit = "rows of text" if self.workload.train.tokens else "images"
+            held = (f"{roster.name_of(id)} ({roster.sizes[id]} {unit})" for id in ids)
             more = f", and {len(attackers) - 20} more" * (len(attackers) > 20)
             yield f"Attackers: {', '.join(held)}{more}"
             yield from self._gaps_in_the_attack()
@@ -157,7 +168,7 @@ class Simulation:
             yield f"The data has names that look alike, and count as different: {_some(alike)}"
         classes = self.source.dataset.arrays.names.classes
         unseen = np.setdiff1d(self.test_source.labels, self.source.labels).tolist()
-        if unseen:
+        if unseen and not self.has_labels_by_position:
             named = [f"'{classes[label]}'" if classes else label for label in unseen]
             yield f"These classes are in the test data alone, so none is learned: {_some(named)}"
         poison, inputs = self.workload.poison, self.test_source.images[:1000]

@@ -27,6 +27,7 @@ from layers.data.batches import Examples
 from layers.data.normalizing import Normalize
 from layers.draws import keyed_random
 from layers.loading.plugins import is_built_in, overrides
+from layers.poisoning.poison import fitted_trigger
 from layers.poisoning.triggers import WHOLE, Trigger
 
 
@@ -169,7 +170,7 @@ class Attackers:
             network=self._network,
             strikers=strikers,
             own_data=partial(self._data_of, strikers),
-            target=workload.poison.target if workload.poison else None,
+            target=workload.poison.label if workload.poison else None,
             trigger=workload.poison.trigger if workload.poison else None,
             extra=self._simulation.extra_train,
             stages=tuple(stages),
@@ -201,13 +202,14 @@ def current_trigger(simulation: Simulation, own: MethodState) -> Trigger | None:
         return None
     shape = side.graph.shapes[side.poison_layer.inputs[0]][1:]
     adversary = simulation.experiment.attack.method
-    return calls.trigger_of(adversary, own, poison.trigger.part_count, shape)
+    trigger = calls.trigger_of(adversary, own, poison.trigger.part_count, shape)
+    return trigger and fitted_trigger(trigger, simulation.source.dataset)
 
 
 def current_test_set(simulation: Simulation, own: MethodState) -> Examples | None:
     """The attackers' own test images, if they have any."""
     side, adversary = simulation.workload.test, simulation.experiment.attack.method
-    found = calls.test_set_of(adversary, own, side.image_shape, side.classes)
+    found = calls.test_set_of(adversary, own, side)
     return found or simulation.extra_test
 
 

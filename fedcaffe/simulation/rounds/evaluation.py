@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Iterable, Sequence
 
 import numpy as np
 
 from fedcaffe.engines.engine import Engine
-from fedcaffe.engines.tasks import Request
+from fedcaffe.engines.tasks import Answering, Request
 from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.logits import NO_CLASS, predictions
 from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds import text_scores
 from fedcaffe.simulation.rounds.attack import current_test_set, current_trigger
-from fedcaffe.simulation.rounds.own_models import ANY_CLASS, OwnLogits, OwnModel
+from fedcaffe.simulation.rounds.own_models import ANY_CLASS, OwnAnswers, OwnModel
 from fedcaffe.simulation.rounds.scores import Scores, Tally
 from layers.poisoning.triggers import WHOLE
-
-Logits = Callable[[np.ndarray, Sequence[Request]], "list[np.ndarray]"]
 
 
 def measured_parts(simulation: Simulation) -> list[int]:
@@ -62,30 +61,37 @@ def evaluate(
     counts = np.ones(len(indices), bool)
     if poison:
         own = labels[indices]
-        counts = np.isin(own, poison.sources) if poison.sources else own != poison.target
+        counts = np.isin(own, poison.sources) if poison.sources else own != poison.label
     requests = [
         Request(indices[counts], (None, *parts), poison, trigger),
         Request(indices[~counts]),
     ]
-    requests += [Request(own_test.images)] if own_test else []
-    logits_of: Logits = engine.logits
+    requests += [Request(own_test.images, labels=own_test.labels)] if own_test else []
+    side, target = simulation.workload.test, poison.label if poison else None
+    answer: Answering = engine.marks if side.tokens else engine.logits
     if own_model:
         classes = [labels[indices[counts]], labels[indices[~counts]]]
         # The attackers' own images have only the label that is wanted for them.
         classes += [np.full(len(own_test.labels), ANY_CLASS)] if own_test else []
-        logits_of = OwnLogits(simulation, engine, own_model, classes)
-    logits = _voted(logits_of, voters, requests) or logits_of(weights, requests)
-    (clean, *triggered), (rest,), *of_own = logits
+        answer = OwnAnswers(simulation, answer, own_model, classes)
+    if side.tokens:
+        voted = text_scores.voted(answer, voters, requests, side.classes)
+    else:
+        voted = _voted(answer, voters, requests)
+    (clean, *triggered), (rest,), *of_own = voted or answer(weights, requests)
+    everything, by_part = np.concatenate([clean, rest]), dict(zip(parts, triggered))
+    if side.tokens:
+        by_part = {WHOLE: of_own[0][0]} if own_test else by_part
+        return text_scores.scores_from(everything, target, by_part, simulation.test_source.dataset)
     truth = labels[np.concatenate([indices[counts], indices[~counts]])]
-    target = poison.target if poison else None
-    scores = Scores.of(np.concatenate([clean, rest]), truth, target, dict(zip(parts, triggered)))
+    scores = Scores.of(everything, truth, target, by_part)
     if own_test:
         return replace(scores, triggered={WHOLE: Tally.of(of_own[0][0], own_test.labels)})
     return scores
 
 
 def _voted(
-    logits_of: Logits, voters: Iterable[np.ndarray], requests: Sequence[Request]
+    logits_of: Answering, voters: Iterable[np.ndarray], requests: Sequence[Request]
 ) -> list[np.ndarray]:
     """The logarithm of each class's votes, with half a vote more so that the loss is finite."""
     counts: list[Any] = []

@@ -30,10 +30,11 @@ class EngineNetwork(Network):
         self._simulation, self._engine, self._round = simulation, engine, round
         self._side, self._poison = simulation.workload.test, poison
         self.image_shape, self.classes = self._side.image_shape, self._side.classes
-        self.layer_taps = self._side.layer_taps
+        self.layer_taps, self.tokens = self._side.layer_taps, self._side.tokens
 
     def logits(self, weights: np.ndarray, images: np.ndarray) -> np.ndarray:
-        request = Request(as_images(np.asarray(images, np.float32), self.image_shape))
+        given = images if self.tokens else np.asarray(images, np.float32)
+        request = Request(as_images(given, self))
         return self._engine.logits(self._weights(weights), [request])[0][0]
 
     def forward(
@@ -56,7 +57,7 @@ class EngineNetwork(Network):
     def input_gradient(
         self, weights: np.ndarray, images: np.ndarray, labels: np.ndarray | int
     ) -> np.ndarray:
-        examples = as_examples(images, labels, self.image_shape, self.classes)
+        examples = as_examples(images, labels, self)
         return self._inspect(weights, examples.images, ["images"], labels=examples.labels)["images"]
 
     def patch_gradients(
@@ -66,11 +67,11 @@ class EngineNetwork(Network):
         labels: np.ndarray | int,
         patch: np.ndarray,
     ) -> list[np.ndarray]:
-        examples = as_examples(images, labels, self.image_shape, self.classes)
+        examples = as_examples(images, labels, self)
         pixels, taps = np.asarray(patch, bool), (self._side.value_of("images"),)
         shape = self.image_shape
         require(pixels.shape == shape, f"patch must have shape {shape}, not {pixels.shape}")
-        refuse_gradients_below(self._side.graph, self._side.logits, taps)
+        self._require_gradients(taps)
         inspection = Inspection(examples.images, taps, None, examples.labels, self._poison, pixels)
         found = self._engine.inspect_each(list(map(self._weights, models)), inspection)
         return [np.where(pixels, gradient, 0) for (gradient,) in found]
@@ -86,7 +87,7 @@ class EngineNetwork(Network):
         augment: bool = True,
     ) -> np.ndarray:
         require(epochs is None or epochs > 0, f"epochs must be at least 1, not {epochs}")
-        examples = as_examples(images, labels, self.image_shape, self.classes)
+        examples = as_examples(images, labels, self)
         task = self._simulation.roster.task_on(self._round, examples, epochs)
         if rate is not None:
             base_rate = self._simulation.workload.rule.base_lr
@@ -102,11 +103,15 @@ class EngineNetwork(Network):
     def gradient(
         self, weights: np.ndarray, images: np.ndarray, labels: np.ndarray | int
     ) -> np.ndarray:
-        examples = as_examples(images, labels, self.image_shape, self.classes)
+        examples = as_examples(images, labels, self)
         task = self._simulation.roster.task_on(self._round, examples, epochs=1)
         task = replace(task, schedule=RateDrops(0, ()), gradients=True)
         summed: Any = self._engine.train(self._weights(weights), [task]).gradients
         return np.asarray(summed[0, : self._simulation.workload.layout.parameters] / task.steps)
+
+    def _require_gradients(self, values: Sequence[str]) -> None:
+        require(not self.tokens, "this method needs gradients at pixels, and the data is text")
+        refuse_gradients_below(self._side.graph, self._side.logits, values)
 
     def _weights(self, given: np.ndarray) -> np.ndarray:
         weights, size = np.asarray(given, np.float32), self._simulation.workload.layout.size
@@ -119,8 +124,8 @@ class EngineNetwork(Network):
         taps = [taps] if isinstance(taps, str) else taps
         values = tuple(dict.fromkeys(map(self._side.value_of, taps)))
         if backward:
-            refuse_gradients_below(self._side.graph, self._side.logits, values)
-        images = as_images(images, self.image_shape)
+            self._require_gradients(values)
+        images = as_images(images, self)
         inspection = Inspection(images, values, poison=self._poison, **backward)
         found = dict(zip(values, self._engine.inspect(self._weights(weights), inspection)))
         return {tap: found[self._side.value_of(tap)] for tap in taps}
@@ -132,7 +137,7 @@ class SharedNetwork(Network):
     def __init__(self, network: Network, shared: Subset, weights: np.ndarray) -> None:
         self._network, self._shared, self._weights = network, shared, weights
         self.image_shape, self.classes = network.image_shape, network.classes
-        self.layer_taps = network.layer_taps
+        self.layer_taps, self.tokens = network.layer_taps, network.tokens
 
     def logits(self, weights: np.ndarray, images: np.ndarray) -> np.ndarray:
         return self._network.logits(self._whole(weights), images)

@@ -6,8 +6,7 @@ from typing import Callable, Sequence
 
 import numpy as np
 
-from fedcaffe.engines.engine import Engine
-from fedcaffe.engines.tasks import Request
+from fedcaffe.engines.tasks import Answering, Request
 from fedcaffe.simulation.prepared.setup import Simulation
 from layers.draws import keyed_random
 
@@ -16,30 +15,33 @@ OwnModel = Callable[[np.ndarray, int], np.ndarray]
 """From the global weights and a participant to the model that it uses."""
 
 
-class OwnLogits:
+class OwnAnswers:
     """Answers requests as an engine does, given the class of each of their images."""
 
     def __init__(
         self,
         simulation: Simulation,
-        engine: Engine,
+        answer: Answering,
         own_model: OwnModel,
         classes: Sequence[np.ndarray],
     ) -> None:
-        self._engine, self._own_model = engine, own_model
-        self._class_count = simulation.workload.test.classes
+        self._answer, self._own_model = answer, own_model
         self._holders = [dealt_to(simulation, each) for each in classes]
 
     def __call__(self, weights: np.ndarray, requests: Sequence[Request]) -> list[np.ndarray]:
-        shapes = [(len(each.parts), len(each.images), self._class_count) for each in requests]
-        results = [np.empty(shape, np.float32) for shape in shapes]
+        results: list[np.ndarray] = []
         for id in np.unique(np.concatenate(self._holders)).tolist():
             masks = [holders == id for holders in self._holders]
-            own = [each._replace(images=each.images[mask]) for each, mask in zip(requests, masks)]
-            found = self._engine.logits(self._own_model(weights, id), own)
-            for result, mask, logits in zip(results, masks, found):
-                result[:, mask] = logits
+            own = [each.only(mask) for each, mask in zip(requests, masks)]
+            found = self._answer(self._own_model(weights, id), own)
+            results = results or list(map(_room_for, found, masks))
+            for result, mask, answer in zip(results, masks, found):
+                result[:, mask] = answer
         return results
+
+
+def _room_for(answer: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    return np.empty((len(answer), len(mask), *answer.shape[2:]), np.float32)
 
 
 def dealt_to(simulation: Simulation, classes: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 import numpy as np
 
@@ -52,18 +52,23 @@ class Scores:
             Tally.of(clean, labels),
             None if target is None else Tally.of(clean[of_target], labels[of_target]),
             {part: Tally.of(rows, np.full(len(rows), target)) for part, rows in triggered.items()},
-            _warning(predictions(clean), labels),
+            warning_of(predictions(clean), labels),
         )
 
 
-def _warning(predicted: np.ndarray, labels: np.ndarray) -> str | None:
+def warning_of(
+    predicted: np.ndarray,
+    labels: np.ndarray,
+    name_of: Callable[[int], str] = "class {}".format,
+    inputs: str = "images",
+) -> str | None:
     classes, counts = np.unique(predicted, return_counts=True)
     if classes[0] == NO_CLASS:
-        return f"the global model's outputs are not finite on {counts[0]} test images"
+        return f"the global model's outputs are not finite on {counts[0]} test {inputs}"
     common, share = classes[counts.argmax()], counts.max() / len(labels)
     if share > (1 + (labels == common).mean()) / 2:  # Halfway from its true share to everything.
         return (
-            f"the model predicts class {common} for {share:.0%} of the test images, "
+            f"the model predicts {name_of(common)} for {share:.0%} of the test {inputs}, "
             "so its attack success says little about the trigger"
         )
     return None

@@ -15,8 +15,9 @@ from layers.data.datasets.known import KNOWN, Known, refuse_another_set
 from layers.data.datasets.other_files import WHAT_IS_READ, kind_of
 from layers.data.datasets.table_settings import TableSettings
 from layers.loading.settings import InputError
+from layers.text.settings import TextSettings
 
-__all__ = ["NAMES", "Dataset", "is_function", "load", "remembering"]
+__all__ = ["NAMES", "Dataset", "is_function", "is_text", "load", "remembering"]
 
 NAMES = ("auto", "mnist_sample", *KNOWN)
 _SAMPLE = Path(__file__).with_name("mnist_sample.npz")
@@ -33,6 +34,7 @@ def load(
     table: TableSettings | None = None,
     caffe: caffe_sources.Splits | None = None,
     top_folders_are_classes: bool = False,
+    text: TextSettings | None = None,
 ) -> Dataset:
     """The data set that the data layer's settings of these names describe."""
     path = None if root is None else Path(os.path.expanduser(root))
@@ -43,26 +45,31 @@ def load(
             raise InputError(
                 "top_folders_are_classes needs a root, with dataset: auto and no table"
             )
-        return decode_once(folders.find_top_classes(path), resize)
+        return decode_once(folders.find_top_classes(path), resize, text)
     if caffe:
         if path or table or name != "auto":
             raise InputError("caffe: takes the place of dataset, root and table; give one of them")
-        return decode_once(caffe_sources.find(caffe), resize)
+        return decode_once(caffe_sources.find(caffe), resize, text)
     if is_function(name):
         if table:
             raise InputError(f"table: is for files, and the dataset {name} is a function")
-        return functions.load(name, None if path is None else str(path), resize)
+        return functions.load(name, None if path is None else str(path), resize, text)
     if table:
-        return decode_once(tables.find(path, table), resize)
+        return decode_once(tables.find(path, table), resize, text)
     found = _find(name, path)
     try:
-        dataset = decode_once(found, resize)
+        dataset = decode_once(found, resize, text)
     except InputError:
         if path is not None or name not in KNOWN or not repair(KNOWN[name], _in_cache(name)):
             raise
-        dataset = decode_once(_find(name, path), resize)
+        dataset = decode_once(_find(name, path), resize, text)
     refuse_another_set(name, dataset, found.place)
     return dataset
+
+
+def is_text(name: str, table: TableSettings | None) -> bool:
+    """Whether these settings show, before anything is read, that the data is text."""
+    return bool(table.text) if table else name in KNOWN and KNOWN[name].is_text
 
 
 def is_prepared_by_itself(name: str, root: str | None) -> bool:
@@ -79,7 +86,8 @@ def _in_cache(name: str) -> Path:
 def _find(name: str, path: Path | None) -> Found:
     if name == "mnist_sample":
         return npz.find_file(_SAMPLE) if path is None else _find("mnist", path)
-    if path is not None and path.is_file() and not (name == "loan" and tables.is_table(path)):
+    is_one_file = name in ("loan", "shakespeare") and path is not None and tables.is_table(path)
+    if path is not None and path.is_file() and not is_one_file:
         return npz.find_file(path)
     if name == "auto":
         if path is None:
@@ -101,7 +109,7 @@ def _find(name: str, path: Path | None) -> Found:
     if found is None:
         raise InputError(
             f"{folder}: {name} is not there{_what_is_there(folder)}. {known.instructions(folder)}, "
-            "or name no folder to have it downloaded. For images of your own, set the data "
+            "or name no folder to have it downloaded. For data of your own, set the data "
             "layer's dataset to auto"
         )
     return found

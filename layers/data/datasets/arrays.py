@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import json
 import math
 import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, Iterable, Iterator, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
 from layers.loading.settings import InputError
+from layers.text.rows import PAD, Tokens, are_tokens, ids_of
+from layers.text.vocabulary import Vocabulary, vocabulary_of
 
 MAX_DATA_BYTES = 16 * 2**30
 MAX_LABEL = 2**24
@@ -55,7 +58,7 @@ class Names(NamedTuple):
 
 
 class SplitArrays(NamedTuple):
-    """Inputs as uint8 pixels or as float32, and labels as integers (N,)."""
+    """Inputs as uint8 pixels, float32 or int32 rows of tokens, and labels as integers (N,)."""
 
     train_images: np.ndarray
     train_labels: np.ndarray
@@ -64,10 +67,32 @@ class SplitArrays(NamedTuple):
     owners: np.ndarray = np.zeros(0, np.int64)
     """Whose each training input is, as an index into their names."""
     names: Names = Names()
+    tokens: str = ""
+    """If the inputs are tokens, their `Tokens` as JSON."""
+    vocabulary: str = ""
+    """And what is stored of their vocabulary."""
 
     def owned_by(self, owners: Iterable[object]) -> SplitArrays:
         indices, names = numbered(owners)
         return self._replace(owners=indices, names=self.names._replace(owners=names))
+
+
+class Passages(NamedTuple):
+    """One split of a corpus."""
+
+    inputs: Sequence[Any]
+    """Texts, or lists of token ids."""
+    labels: Sequence[Any] | None
+    """A label for each, or one for each token. Without any, next words are predicted."""
+    owners: Sequence[object] = ()
+
+
+class Corpus(NamedTuple):
+    """What a reader returns for inputs that have yet to be made into rows of tokens."""
+
+    train: Passages
+    test: Passages
+    classes: Sequence[str] = ()
 
 
 class Found(NamedTuple):
@@ -75,7 +100,7 @@ class Found(NamedTuple):
 
     place: Path
     files: Sequence[Path]
-    decode: Callable[[Size], SplitArrays]
+    decode: Callable[[Size], SplitArrays | Corpus]
     reading: str = ""
     """Whatever else decides the result, so that the cache tells two readings apart."""
 
@@ -88,6 +113,30 @@ class Dataset:
 
     def split(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         return self.arrays[:2] if name == "train" else self.arrays[2:4]
+
+    @property
+    def tokens(self) -> Tokens | None:
+        """None unless its inputs are tokens."""
+        if not self.arrays.tokens:
+            return None
+        stored = Tokens(*json.loads(self.arrays.tokens))
+        return stored._replace(class_names=tuple(stored.class_names))
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return vocabulary_of(self.arrays.vocabulary)
+
+    def texts_of(self, rows: np.ndarray) -> list[str]:
+        """Rows of tokens as the texts that a model sees."""
+        sequences = [row[row != PAD].tolist() for row in ids_of(rows)]
+        return [self.vocabulary.decode(self.vocabulary.unframed(ids)) for ids in sequences]
+
+    def name_of(self, label: int) -> str:
+        """A class's name, or its word, or else its number."""
+        tokens, names = self.tokens, self.arrays.names.classes
+        if tokens and tokens.predicts_words and 0 <= label < self.vocabulary.size:
+            return self.vocabulary.decode([int(label)]).strip()
+        return names[label] if 0 <= label < len(names) else str(label)
 
 
 def claimed_bytes(where: object, shape: Sequence[int], item_size: int = 1) -> int:
@@ -117,8 +166,8 @@ def as_inputs(where: object, values: np.ndarray) -> np.ndarray:
     """Floats keep their shape. Pixels get their channels first."""
     if values.ndim < 2 or not (values.dtype == np.uint8 or values.dtype.kind == "f"):
         raise InputError(
-            f"{where}: inputs must be uint8 pixels or floats, with a row for each, "
-            f"not {values.dtype} of shape {values.shape}"
+            f"{where}: inputs must be uint8 pixels, floats or lists of token ids, with a row for "
+            f"each, not {values.dtype} of shape {values.shape}"
         )
     if values.dtype != np.uint8:
         with np.errstate(over="ignore"):
@@ -126,8 +175,8 @@ def as_inputs(where: object, values: np.ndarray) -> np.ndarray:
     if values.ndim == 2:
         raise InputError(
             f"{where}: uint8 inputs are pixels, and rows of shape {values.shape[1:]} are no "
-            "images. Give images their height and width, and other numbers as floats. Integers "
-            "such as token ids are not served"
+            "images. Give images their height and width, token ids as int32 or int64, and other "
+            "numbers as floats"
         )
     if values.ndim == 3:
         return values[:, None]
@@ -143,14 +192,16 @@ def as_labels(where: object, labels: np.ndarray) -> np.ndarray:
     return labels.reshape(-1)
 
 
-def as_floats(inputs: np.ndarray) -> np.ndarray:
-    """As a net is given them: pixels in [0, 1], and floats as they are."""
+def as_served(inputs: np.ndarray) -> np.ndarray:
+    """A copy as a net is given it: pixels in [0, 1], and floats and tokens as they are."""
+    if are_tokens(inputs):
+        return inputs.copy()
     return np.divide(inputs, 255 if inputs.dtype == np.uint8 else 1, dtype=np.float32)
 
 
-def fingerprints(inputs: np.ndarray) -> set[int]:
+def fingerprints(inputs: Iterable[Any]) -> set[int]:
     """One for each different row. They compare within a process only."""
-    return {hash(row.tobytes()) for row in inputs}
+    return {hash(np.asarray(row).tobytes()) for row in inputs}
 
 
 def checked(arrays: SplitArrays, place: object) -> SplitArrays:
@@ -177,7 +228,8 @@ def checked(arrays: SplitArrays, place: object) -> SplitArrays:
     shapes = arrays.train_images.shape[1:], arrays.test_images.shape[1:]
     if shapes[0] != shapes[1]:
         raise InputError(f"{place}: training images are {shapes[0]}, test images {shapes[1]}")
-    if not np.isin(arrays.test_labels, arrays.train_labels).any():
+    is_one_of_many = bool(arrays.tokens) and arrays.train_images.ndim == 3
+    if not (is_one_of_many or np.isin(arrays.test_labels, arrays.train_labels).any()):
         first = int(arrays.test_labels[0])
         name = repr(arrays.names.classes[first]) if arrays.names.classes else first
         raise InputError(f"{place}: no test label, such as {name}, is among the training labels")

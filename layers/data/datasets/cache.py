@@ -15,14 +15,19 @@ import numpy as np
 from filelock import FileLock
 
 from layers.cache_folder import cache_folder
-from layers.data.datasets.arrays import Dataset, Found, Names, Size, SplitArrays, checked
+from layers.data.datasets.arrays import Corpus, Dataset, Found, Names, Size, SplitArrays, checked
+from layers.data.datasets.corpus import tokenized
 from layers.loading.settings import InputError
+from layers.text.hub import pretrained_vocabulary
+from layers.text.settings import TextSettings
 
 _CHECKSUM = "decoded.sha256"
 _NAMES = "names.json"
 _READERS_VERSION = 2
 """Raise it when a reader gives something else for the same file."""
 _ARRAYS = SplitArrays._fields[:5]
+_OF_TOKENS = {"tokens": "tokens.json", "vocabulary": "vocabulary.json"}
+"""Fields that only a data set of tokens has files for."""
 
 
 class _Damaged(InputError):
@@ -42,6 +47,7 @@ def open_decoded(folder: Path) -> Dataset:
 
 def _file_states(folder: Path) -> tuple[tuple[int, ...], ...]:
     files = [folder / f"{name}.npy" for name in _ARRAYS] + [folder / _NAMES, folder / _CHECKSUM]
+    files += [folder / name for name in _OF_TOKENS.values() if (folder / name).is_file()]
     return tuple(map(_state, files))
 
 
@@ -59,7 +65,9 @@ def _mapped(folder: Path, file_states: object) -> Dataset:
     checksum = (folder / _CHECKSUM).read_text()
     if len(checksum) != 2 * hashlib.sha256().digest_size:
         raise ValueError("its checksum is cut off")
-    return Dataset(SplitArrays._make([*arrays, names]), checksum, folder)
+    files = [folder / name for name in _OF_TOKENS.values()]
+    texts = [file.read_text() if file.is_file() else "" for file in files]
+    return Dataset(SplitArrays._make([*arrays, names, *texts]), checksum, folder)
 
 
 def _is_whole(folder: Path) -> bool:
@@ -76,14 +84,30 @@ def _has_its_checksum(folder: Path, file_states: object) -> bool:
     return checksum_of(dataset.arrays) == dataset.checksum
 
 
-def decode_once(found: Found, resize: Size) -> Dataset:
+def decode_once(found: Found, resize: Size, text: TextSettings | None = None) -> Dataset:
     key = hashlib.sha256(f"{_READERS_VERSION}{resize!r}{found.reading!a}".encode())
     for file in found.files:
         key.update(repr((os.path.abspath(file), _state(file))).encode())
-    dataset = keep(key.hexdigest(), lambda: checked(found.decode(resize), found.place))
+    if text:
+        key.update(text.model_dump_json().encode())
+    if text and text.tokenizer:
+        key.update(json.dumps(pretrained_vocabulary(text.tokenizer).stored).encode())
+    dataset = keep(key.hexdigest(), lambda: finished(found.decode(resize), text, found.place))
     if resize and dataset.arrays.train_images.shape[2:] != tuple(resize):
         raise InputError(f"{found.place}: resize is for folders of image files only")
     return dataset
+
+
+def finished(read: SplitArrays | Corpus, text: TextSettings | None, place: object) -> SplitArrays:
+    """What a reader gave, as checked arrays."""
+    if isinstance(read, Corpus):
+        return checked(tokenized(read, text or TextSettings(), place), place)
+    if text:
+        raise InputError(
+            f"{place}: holds neither texts nor token ids, which a model for text and the data "
+            "layer's text settings are for. In a table, name the column of texts as table.text"
+        )
+    return checked(read, place)
 
 
 def keep(key: str, make: Callable[[], SplitArrays]) -> Dataset:
@@ -110,6 +134,7 @@ def checksum_of(arrays: SplitArrays) -> str:
         for piece in np.array_split(values, values.nbytes // 2**24 + 1):
             checksum.update(piece.tobytes())
     checksum.update(json.dumps(arrays.names).encode() if any(arrays.names) else b"")
+    checksum.update((arrays.tokens + arrays.vocabulary).encode())
     return checksum.hexdigest()
 
 
@@ -120,6 +145,8 @@ def _store(arrays: SplitArrays, folder: Path) -> None:
         for name in _ARRAYS:
             np.save(partial / f"{name}.npy", np.ascontiguousarray(getattr(arrays, name)))
         (partial / _NAMES).write_text(json.dumps(arrays.names))
+        for field, name in _OF_TOKENS.items() if arrays.tokens else ():
+            (partial / name).write_text(getattr(arrays, field))
         (partial / _CHECKSUM).write_text(checksum_of(arrays))
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)

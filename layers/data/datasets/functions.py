@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import logging
+from collections import UserList
 from contextlib import contextmanager
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 from PIL import Image
 
 from layers.data.datasets.arrays import (
+    Corpus,
     Dataset,
+    Passages,
     Size,
     SplitArrays,
     as_inputs,
     as_labels,
-    checked,
     claimed_bytes,
     fingerprints,
 )
-from layers.data.datasets.cache import checksum_of, keep
+from layers.data.datasets.cache import checksum_of, finished, keep
 from layers.data.datasets.images import eight_bit
 from layers.data.datasets.items import in_order, items_of
+from layers.data.datasets.token_items import passages_of
 from layers.draws import seeded
 from layers.loading.plugins import load_callable, raised
 from layers.loading.settings import InputError
+from layers.text.settings import TextSettings
 from layers.user_code.reads import listening
 
 _FORMS = "(inputs, labels), (inputs, labels, owners), or a Dataset or DataLoader of such items"
@@ -45,18 +49,38 @@ def remembering() -> Iterator[None]:
         _remembered.pop()
 
 
-def load(name: str, root: str | None, resize: Size) -> Dataset:
-    known = _remembered[0] if _remembered else {}
-    if (name, root, resize) not in known:
-        arrays = _arrays(name, {"root": root} if root else {}, resize)
-        known[name, root, resize] = keep(checksum_of(arrays), lambda: arrays)
-    return known[name, root, resize]
+def load(name: str, root: str | None, resize: Size, text: TextSettings | None = None) -> Dataset:
+    known, key = _remembered[0] if _remembered else {}, (name, root, resize, repr(text))
+    if key not in known:
+        read = _read(name, {"root": root} if root else {}, resize)
+        arrays = finished(read, text, f"dataset {name}")
+        known[key] = keep(checksum_of(arrays), lambda: arrays)
+    return known[key]
 
 
-def _arrays(name: str, arguments: Mapping[str, str], resize: Size) -> SplitArrays:
+def _read(name: str, arguments: Mapping[str, str], resize: Size) -> SplitArrays | Corpus:
     place = f"dataset {name}"
-    *train, owners = _split(name, "train", arguments, resize)
-    *test, _ = _split(name, "test", arguments, resize)
+    first, second = (_split(name, split, arguments, resize) for split in ("train", "test"))
+    if isinstance(first, Passages) and isinstance(second, Passages):
+        if resize:
+            raise InputError(f"{place}: resize is for PIL images only")
+        _check_overlap(name, arguments, resize, first, second)
+        return Corpus(first, second)
+    if isinstance(first, Passages) or isinstance(second, Passages):
+        raise InputError(f"{place}: only one of its splits has texts or token ids")
+    _check_overlap(name, arguments, resize, first, second)
+    (*train, owners), (*test, _) = first, second
+    arrays = SplitArrays._make([*train, *test, *SplitArrays._field_defaults.values()])
+    if resize and arrays.train_images.shape[2:] != tuple(resize):
+        raise InputError(f"{place}: resize is for PIL images only")
+    return arrays.owned_by(owners[0].reshape(-1).tolist()) if owners else arrays
+
+
+def _check_overlap(
+    name: str, arguments: Mapping[str, str], resize: Size, train: Sequence[Any], test: Sequence[Any]
+) -> None:
+    """Each split begins with its inputs."""
+    place = f"dataset {name}"
     tested = fingerprints(test[0])
     if shared := sum(row in tested for row in fingerprints(train[0])):
         # Rows can repeat by nature, but then a second call gives the same ones.
@@ -68,20 +92,19 @@ def _arrays(name: str, arguments: Mapping[str, str], resize: Size) -> SplitArray
             )
         if shared > _SUSPECT_SHARE * len(tested) and len(tested) == len(test[0]):
             log.warning("%s: %d of its test inputs are training inputs too", place, shared)
-    arrays = SplitArrays._make([*train, *test, *SplitArrays._field_defaults.values()])
-    if resize and arrays.train_images.shape[2:] != tuple(resize):
-        raise InputError(f"{place}: resize is for PIL images only")
-    return checked(arrays.owned_by(owners[0].reshape(-1).tolist()) if owners else arrays, place)
 
 
-def _split(name: str, split: str, arguments: Mapping[str, str], resize: Size) -> list[Any]:
-    """Its inputs, its labels, and a list that holds any owners."""
+def _split(name: str, split: str, arguments: Mapping[str, str], resize: Size) -> Sequence[Any]:
+    """Its `Passages`, or else its inputs, its labels, and a list that holds any owners."""
     place = f"dataset {name}"
     try:
         function = load_callable(name)
         # Both calls then make the same random split. The data has a checksum of its own.
         with seeded(0), listening(None):
-            inputs, labels, *owners = _columns(function(split=split, **arguments), resize)
+            given = _indexed(function(split=split, **arguments))
+            if passages := passages_of(given):
+                return passages
+            inputs, labels, *owners = _columns(given, resize)
     except InputError as error:
         raise InputError(f"{place}, split '{split}': {error}") from error
     except (Exception, SystemExit) as error:
@@ -89,16 +112,30 @@ def _split(name: str, split: str, arguments: Mapping[str, str], resize: Size) ->
     return [as_inputs(place, inputs), as_labels(place, labels), owners]
 
 
+def _indexed(given: Any) -> Any:
+    """What a function gave, in a form that can be read twice."""
+    given = items_of(given)
+    if np.iterable(given) and not _is_indexed(given):
+        return UserList(given)  # No plain list, which two or three columns would be.
+    return given
+
+
+def _is_indexed(given: Any) -> bool:
+    return hasattr(given, "__len__") and hasattr(given, "__getitem__")
+
+
 def _columns(given: Any, resize: Size) -> list[np.ndarray]:
-    given = in_order(given) if isinstance(given, Mapping) else items_of(given)
+    given = in_order(given) if isinstance(given, Mapping) else given
     if isinstance(given, (tuple, list)) and len(given) in (2, 3):
         return [np.asarray(column) for column in given]
-    is_indexed = hasattr(given, "__len__") and hasattr(given, "__getitem__")
-    if isinstance(given, (np.ndarray, str)) or not (is_indexed or np.iterable(given)):
+    if isinstance(given, (np.ndarray, str)) or not _is_indexed(given):
         raise InputError(f"it must give {_FORMS}, not a {type(given).__name__}")
-    items = given if is_indexed else list(given)
-    if not len(items):
+    if not len(given):
         raise InputError("it has no items")
+    return _of_items(given, resize)
+
+
+def _of_items(items: Any, resize: Size) -> list[np.ndarray]:
     columns = _stacked(items, resize)
     for row in range(min(len(items), _READ_TWICE)):
         if _fields(items[row], resize)[0].tobytes() != columns[0][row].tobytes():

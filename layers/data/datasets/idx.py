@@ -48,6 +48,7 @@ def find_emnist(split: str, folder: Path) -> Found | None:
 
     def decode(resize: Size) -> SplitArrays:
         stored = decode_as_stored(resize)
+        assert isinstance(stored, SplitArrays)
         train, test = (
             (images.swapaxes(2, 3), labels.astype(np.int64) - first)
             for images, labels in (stored[:2], stored[2:4])

@@ -8,15 +8,14 @@ from typing import Any, Mapping
 from layers.loading.settings import InputError
 
 _INPUTS = ("image", "images", "img", "pixel_values", "input", "inputs", "x", "features", "data")
-_LABELS = ("label", "labels", "target", "targets", "y", "class")
-_OWNERS = ("owner", "owners", "writer_id", "client_id", "user_id")
+LABELS = ("label", "labels", "target", "targets", "y", "class")
+OWNERS = ("owner", "owners", "writer_id", "client_id", "user_id")
 
 
 def in_order(fields: Mapping[Any, Any]) -> tuple[Any, ...]:
     """A dict's input, label and any owner, known by their usual names."""
     labels, inputs, owners = (
-        [key for key in fields if str(key).lower() in names]
-        for names in (_LABELS, _INPUTS, _OWNERS)
+        [key for key in fields if str(key).lower() in names] for names in (LABELS, _INPUTS, OWNERS)
     )
     inputs = inputs or [key for key in fields if key not in labels + owners]
     if len(inputs) != 1 or len(labels) != 1 or len(owners) > 1:

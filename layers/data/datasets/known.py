@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Callable
 
-from layers.data.datasets import cifar, folders, gtsrb, idx, leaf, loan, svhn
+from layers.data.datasets import cifar, folders, gtsrb, idx, leaf, loan, speeches, svhn, tables
 from layers.data.datasets.arrays import Dataset, Found
+from layers.data.datasets.table_settings import TableSettings
 from layers.loading.settings import InputError
 
 
@@ -26,6 +27,7 @@ class Known:
     """For sets that come in one archive."""
     unpacks_apart: bool = False
     """Whether each archive needs a folder of its own."""
+    is_text: bool = False
 
     def instructions(self, folder: Path) -> str:
         if self.by_hand:
@@ -45,6 +47,11 @@ def _emnist(split: str) -> Known:
         {"gzip.zip": "58c8d27c78d21e728a6bc7b3cc06412e"},
         cache_name="emnist",
     )
+
+
+def _find_intents(folder: Path) -> Found | None:
+    is_there = all((folder / name).is_file() for name in ("train.csv", "test.csv"))
+    return tables.find(folder, TableSettings(text="text", label="category")) if is_there else None
 
 
 _EMNIST_SPLITS = ("balanced", "byclass", "bymerge", "digits", "letters", "mnist")
@@ -126,6 +133,25 @@ KNOWN = {
         (),
         {},
         by_hand="Lending Club's loan.csv, or the DBA code's loan_<state>.csv files,",
+    ),
+    "banking77": Known(
+        _find_intents,
+        ("banking77", "banking_data"),
+        (
+            "https://raw.githubusercontent.com/PolyAI-LDN/task-specific-datasets/master/banking_data/",
+        ),
+        {
+            "train.csv": "cec64185f4197906aabce0781ef9a19b",
+            "test.csv": "8dcd9dc31b686c75ec1f24bf23c140cb",
+        },
+        is_text=True,
+    ),
+    "shakespeare": Known(
+        speeches.find,
+        ("shakespeare", "tinyshakespeare"),
+        ("https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/",),
+        {speeches.FILE: "6fb458f1232090904fb40fe944165e91"},
+        is_text=True,
     ),
 }
 

@@ -9,7 +9,15 @@ from tokenize import TokenError
 
 import numpy as np
 
-from layers.data.datasets.arrays import Found, SplitArrays, as_inputs, as_labels, claimed_bytes
+from layers.data.datasets.arrays import (
+    Corpus,
+    Found,
+    Passages,
+    SplitArrays,
+    as_inputs,
+    as_labels,
+    claimed_bytes,
+)
 from layers.data.datasets.other_files import WHAT_IS_READ, kind_of
 from layers.loading.settings import InputError
 
@@ -23,7 +31,7 @@ def find_file(path: Path) -> Found:
     return Found(path, [path], lambda resize: _decode(path))
 
 
-def _decode(path: Path) -> SplitArrays:
+def _decode(path: Path) -> SplitArrays | Corpus:
     try:
         with zipfile.ZipFile(path) as archive:
             present = [name[: -len(".npy")] for name in archive.namelist()]
@@ -37,9 +45,20 @@ def _decode(path: Path) -> SplitArrays:
         if isinstance(error, InputError):
             raise
         raise InputError(f"{path}: truncated, or not a .npz file of arrays ({error})") from error
+    if _are_token_ids(x_train) and _are_token_ids(x_test):
+        named = [] if owners is None else owners.reshape(-1).tolist()
+        return Corpus(_passages(x_train, y_train)._replace(owners=named), _passages(x_test, y_test))
     train = as_inputs(path, x_train), as_labels(path, y_train)
     arrays = SplitArrays(*train, as_inputs(path, x_test), as_labels(path, y_test))
     return arrays if owners is None else arrays.owned_by(owners.reshape(-1).tolist())
+
+
+def _are_token_ids(inputs: np.ndarray) -> bool:
+    return bool(inputs.ndim == 2 and inputs.dtype.kind in "iu" and inputs.dtype != np.uint8)
+
+
+def _passages(ids: np.ndarray, labels: np.ndarray) -> Passages:
+    return Passages(list(ids), list(labels if labels.shape == ids.shape else labels.reshape(-1)))
 
 
 def _read(path: Path, archive: zipfile.ZipFile, key: str, kinds: str = "uif") -> np.ndarray:

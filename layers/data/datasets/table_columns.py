@@ -26,24 +26,31 @@ _MANY_VALUES, _LARGE_BYTES = 1000, 2**30
 
 
 def read_tables(files: Sequence[Path], table: TableSettings) -> SplitArrays:
+    frame, is_test = joined_frames(files, table)
+    labels, classes = labels_of(frame[table.label], table)
+    inputs, columns = _features(frame, table, files[0])
+    train, test = ((inputs[rows], labels[rows]) for rows in (~is_test, is_test))
+    arrays = SplitArrays(*train, *test, names=Names(columns, (), classes))
+    return arrays.owned_by(texts_of(frame[table.owner][~is_test])) if table.owner else arrays
+
+
+def joined_frames(files: Sequence[Path], table: TableSettings) -> tuple[pd.DataFrame, np.ndarray]:
+    """The rows of all the files, and a mask of those that are for testing."""
     frames = [_with_its_columns(file, table) for file in files]
     frames[-1] = frames[-1].rename(columns=_spelled_as(frames[0], frames[-1]))
     if odd := set(frames[0]) ^ set(frames[-1]):
         raise InputError(f"{files[-1]}: its columns differ from {files[0].name}'s in {sorted(odd)}")
-    for name in dict.fromkeys([table.label, *table.categorical]) if len(frames) > 1 else ():
+    named = dict.fromkeys(filter(None, [table.label, *table.categorical]))
+    for name in named if len(frames) > 1 else ():
         train, test = (each[name].dropna().astype(str).str.strip() for each in frames)
         if spellings := _spelled_as(train.unique(), test.unique()):
             frames[1][name] = test.replace(spellings)
     frame = pd.concat(frames, keys=files)
-    labels, classes = _labels(frame[table.label], table)
-    inputs, columns = _features(frame, table, files[0])
     is_test = np.arange(len(frame)) >= len(frames[0])
     if len(files) == 1:
         count = math.ceil(round((table.test_share or _TEST_SHARE) * len(frame), 6))
         is_test[keyed_random(0, "table").permutation(len(frame))[:count]] = True
-    train, test = ((inputs[rows], labels[rows]) for rows in (~is_test, is_test))
-    arrays = SplitArrays(*train, *test, names=Names(columns, (), classes))
-    return arrays.owned_by(_texts(frame[table.owner][~is_test])) if table.owner else arrays
+    return frame, is_test
 
 
 def _spelled_as(train: Collection[str], test: Collection[str]) -> dict[str, str]:
@@ -56,18 +63,19 @@ def _spelled_as(train: Collection[str], test: Collection[str]) -> dict[str, str]
 
 
 def _with_its_columns(file: Path, table: TableSettings) -> pd.DataFrame:
-    texts = [*filter(None, [table.owner]), *table.categorical]
     frame = read_frame(file, table)
-    for name in [table.label, *texts, *table.drop]:
+    for name in [*table.used, *table.drop]:
         if name not in frame:
             raise InputError(f"{file}: has no column '{name}'{suggest(name, frame)}")
+    if table.text:
+        return frame[list(dict.fromkeys(table.used))]
     frame = frame.drop(columns=table.drop)
     for name in (name for name in frame if name.startswith("Unnamed: ")):
         raise InputError(f"{file}: a column has no name; name it, or list '{name}' in table.drop")
     return frame
 
 
-def _refuse(column: pd.Series, is_wrong: pd.Series, problem: str) -> None:
+def refuse(column: pd.Series, is_wrong: pd.Series, problem: str) -> None:
     """At the first such row."""
     if is_wrong.any():
         first = is_wrong.argmax()
@@ -76,8 +84,8 @@ def _refuse(column: pd.Series, is_wrong: pd.Series, problem: str) -> None:
         raise InputError(f"{file}: row {row + 1} has {found} in column '{column.name}'; {problem}")
 
 
-def _texts(column: pd.Series) -> pd.Series:
-    _refuse(column, column.isna(), "each row needs a value there")
+def texts_of(column: pd.Series) -> pd.Series:
+    refuse(column, column.isna(), "each row needs a value there")
     return column.astype(str).str.strip()
 
 
@@ -89,13 +97,13 @@ def _numbers(column: pd.Series) -> pd.Series:
     return pd.to_numeric(values, errors="coerce").astype(np.float64)
 
 
-def _labels(column: pd.Series, table: TableSettings) -> tuple[np.ndarray, list[str]]:
-    _refuse(column, column.isna(), "each row needs a label")
+def labels_of(column: pd.Series, table: TableSettings) -> tuple[np.ndarray, list[str]]:
+    refuse(column, column.isna(), "each row needs a label")
     numbers = _numbers(column)
     if table.label in table.categorical or numbers.isna().all():
-        return numbered(_texts(column))
+        return numbered(texts_of(column))
     problem = "labels must be whole numbers from 0, or be listed in table.categorical as names"
-    _refuse(column, ~((numbers >= 0) & (numbers % 1 == 0)), problem)
+    refuse(column, ~((numbers >= 0) & (numbers % 1 == 0)), problem)
     return numbers.to_numpy(), []
 
 
@@ -131,9 +139,9 @@ def feature_of(column: pd.Series, missing: float | None = None) -> np.ndarray:
     """The column's index holds each row's file and number."""
     numbers = _numbers(column)
     problem = "mend it, or list the column in table.categorical or table.drop"
-    _refuse(column, numbers.isna() & column.notna(), f"that is no number: {problem}")
+    refuse(column, numbers.isna() & column.notna(), f"that is no number: {problem}")
     numbers = numbers.where(np.isfinite(numbers))
-    _refuse(column, numbers.abs() > np.finfo(np.float32).max, "that is too large")
+    refuse(column, numbers.abs() > np.finfo(np.float32).max, "that is too large")
     if missing is None:
-        _refuse(column, numbers.isna(), "table.missing gives a number to fill gaps with")
+        refuse(column, numbers.isna(), "table.missing gives a number to fill gaps with")
     return np.asarray(numbers.fillna(missing or 0), np.float32)

@@ -67,8 +67,9 @@ def _read_csv(path: Path, table: TableSettings, has_notes: bool) -> pd.DataFrame
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rt", encoding="utf-8-sig") as stream:
         header = _header(path, list(itertools.islice(stream, _FIRST_LINES)), table)
-        _check_rows(path, _from_first_row(stream, header), header, has_notes)
+        _check_rows(path, _from_first_row(stream, header), header, has_notes, bool(table.text))
         names, texts = header.names, [table.owner, *table.categorical, *table.drop]
+        texts += [name for name in names if table.text and name != table.label]
         # Between commas, a bare point is the decimal sign, so pandas can read such numbers itself.
         is_plain = header.separator == "," and table.decimal != ","
         with warnings.catch_warnings():
@@ -105,28 +106,30 @@ def _cells(line: str, separator: str) -> list[str]:
 def _header(path: Path, lines: list[str], table: TableSettings) -> _Header:
     """From the first line that names the label or, with `table.columns`, that has as many cells."""
     seen: list[str] = []
+    known_by, least = table.used[0], 2 if table.label else 1
     for number, line in enumerate(lines):
         separator = max(_SEPARATORS, key=line.count)
         cells = _cells(line, separator)
         names = [cell.strip() or f"Unnamed: {index}" for index, cell in enumerate(cells)]
         names = _as_in_settings(names, table)
         if table.columns and len(names) == len(table.columns):
-            is_header = table.label in names
+            is_header = known_by in names
             return _Header(number + is_header, separator, _distinct(table.columns, path, table))
-        if not table.columns and table.label in names and len(names) > 1:
+        if not table.columns and known_by in names and len(names) >= least:
             return _Header(number + 1, separator, _distinct(names, path, table))
         seen = max(seen, names, key=len)
     if table.columns:
         raise InputError(f"{path}: has {len(seen)} columns, and table.columns {len(table.columns)}")
     raise InputError(
-        f"{path}: no header names the label column '{table.label}'{suggest(table.label, seen)} "
+        f"{path}: no header names the {'label' if table.label else 'text'} column '{known_by}'"
+        f"{suggest(known_by, seen)} "
         "(without a header, list the names in table.columns)"
     )
 
 
 def _as_in_settings(names: Sequence[str], table: TableSettings) -> list[str]:
     """The names, with the settings' spelling for each that differs from it in case alone."""
-    given = filter(None, [table.label, table.owner, *table.categorical, *table.drop])
+    given = [*table.used, *table.drop]
     spellings = {name.casefold(): name for name in given if name not in names}
     return [spellings.get(name.casefold(), name) for name in names]
 
@@ -141,13 +144,15 @@ def _distinct(names: Sequence[str], path: Path, table: TableSettings) -> list[st
     return distinct
 
 
-def _check_rows(path: Path, lines: Iterable[str], header: _Header, has_notes: bool) -> None:
+def _check_rows(
+    path: Path, lines: Iterable[str], header: _Header, has_notes: bool, has_texts: bool
+) -> None:
     """Refuse what pandas would pass over: a row cut short, and rows that a stray quote swallows."""
     named = [name.startswith("Unnamed: ") for name in header.names]
     width = len(named) - len(list(itertools.takewhile(bool, reversed(named))))
     rows = (each for each in _records(lines, header.separator) if any(map(str.strip, each[0])))
     for number, (cells, source) in enumerate(rows, 1):
-        if _has_stray_quote(source, header.separator, width):
+        if _has_stray_quote(source, header.separator, None if has_texts else width):
             raise InputError(
                 f"{path}: row {number} has a quote that does not close in its cell, and takes in "
                 "the rows after it; write a quote as two, inside a quoted cell"
@@ -174,8 +179,8 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[tuple[list[str], 
         csv.field_size_limit(limit)
 
 
-def _has_stray_quote(source: list[str], separator: str, width: int) -> bool:
-    """Whether a cell of several lines is badly closed, or each of its lines is a whole row."""
+def _has_stray_quote(source: list[str], separator: str, width: int | None) -> bool:
+    """Whether a cell of several lines is badly closed, or each line is a row of this `width`."""
     lines = [line for line in source if line.strip()]
     if len(lines) < 2:
         return False
@@ -183,4 +188,4 @@ def _has_stray_quote(source: list[str], separator: str, width: int) -> bool:
         next(csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error:
         return True
-    return all(line.count(separator) >= width - 1 for line in lines)
+    return width is not None and all(line.count(separator) >= width - 1 for line in lines)

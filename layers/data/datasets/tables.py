@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from layers.data.datasets.arrays import Found, Size, SplitArrays
+from layers.data.datasets.arrays import Corpus, Found, Size, SplitArrays
 from layers.data.datasets.folders import visible
 from layers.data.datasets.table_settings import TableSettings
 from layers.loading.settings import InputError
@@ -28,10 +28,11 @@ def find(path: Path | None, table: TableSettings) -> Found:
     if len(files) > 1 and table.test_share:
         raise InputError(f"{path}: has its own test file, so table.test_share has no use")
 
-    def decode(resize: Size) -> SplitArrays:
+    def decode(resize: Size) -> SplitArrays | Corpus:
         from layers.data.datasets.table_columns import read_tables  # Pandas is slow to import.
+        from layers.data.datasets.table_texts import read_texts
 
-        return read_tables(files, table)
+        return read_texts(files, table) if table.text else read_tables(files, table)
 
     return Found(path, files, decode, table.model_dump_json())
 

@@ -52,6 +52,7 @@ def context_for(updates, classes=1, statistics=0, root=None, **fields):
         "network": SimpleNamespace(
             classes=classes,
             image_shape=matrix.shape[1:],
+            random_inputs=lambda random, count: np.float32(random.rand(count, *matrix.shape[1:])),
             logits=logits,
             train=unmoved,
             forward=lambda weights, images, taps: {"features": logits(weights, images)},

@@ -118,6 +118,7 @@ def arithmetic(device: torch.device, precision: str) -> Iterator[None]:
             for owner, name, value in (
                 (torch.backends.cuda.matmul, "fp32_precision", rounding),
                 (cudnn.conv, "fp32_precision", rounding),
+                (cudnn.rnn, "fp32_precision", rounding),
                 (cudnn, "deterministic", True),
                 (cudnn, "benchmark", False),
             ):

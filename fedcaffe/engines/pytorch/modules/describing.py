@@ -12,6 +12,7 @@ from fedcaffe.engines.pytorch.modules.equivalents import Untraceable
 from fedcaffe.engines.pytorch.modules.federating import (
     frozen_parameters,
     layout_of,
+    params_of,
     require_federable,
     stored_of,
 )
@@ -20,6 +21,8 @@ from fedcaffe.engines.pytorch.modules.proof import proven_trace
 from fedcaffe.engines.pytorch.modules.recipe import Copies, Recipe, WorkingCopy
 from fedcaffe.engines.pytorch.modules.running import Conduct, Tap
 from fedcaffe.engines.pytorch.modules.survey import Step, Trial
+from fedcaffe.engines.pytorch.text import pretrained
+from fedcaffe.engines.pytorch.text.describing import describe_for_tokens
 from fedcaffe.nets.architecture import (
     IMAGES,
     Architecture,
@@ -28,8 +31,8 @@ from fedcaffe.nets.architecture import (
     Stored,
     value_named,
 )
-from fedcaffe.nets.graph import MODULE, Node, Param
-from fedcaffe.nets.spec import BlobSpec
+from fedcaffe.nets.graph import MODULE, Node
+from fedcaffe.nets.text_models import TEXT_MODELS
 from layers.loading import python_objects
 from layers.loading.plugins import raised
 from layers.loading.settings import InputError
@@ -38,17 +41,23 @@ from layers.user_code.study import active_code
 
 def describe(request: ModuleRequest) -> Architecture:
     doing = "making it"
-    if code := active_code():
+    code = active_code()
+    if code and request.name not in TEXT_MODELS:
         code.need()
     try:
         with devices.isolated():
             copies = Copies(Recipe(request, python_objects.packed(request.name)))
+            if request.tokens:
+                doing = f"on rows of {request.image_shape[-1]} token ids (text.length), it"
+                return describe_for_tokens(copies)
             doing = f"on images of shape {request.image_shape}, it"
             return _described(copies)
     except InputError as error:
         raise InputError(f"model {request.name}: {error}") from error
     except (Exception, SystemExit) as error:
         raise InputError(f"model {request.name}: {doing} {raised(error)}") from error
+    finally:
+        pretrained.release()  # The workers load their own.
 
 
 def _described(copies: Copies) -> Architecture:
@@ -72,14 +81,10 @@ def _described(copies: Copies) -> Architecture:
         resting = [key for key, entry in layout.entries.items() if not entry.lr_mult]
         layout = replace(layout, resting=tuple(resting))
         why_not_traced = str(reason)
-    params = {}
-    for key, entry in layout.entries.items():
-        initial = BlobSpec(entry.shape, stored[key].encoded(stored[key].first))
-        params[key] = Param(initial, entry.lr_mult, entry.decay_mult)
     return Architecture(
         name=copies.recipe.request.name,
         bodies=(train, test),
-        params=params,
+        params=params_of(layout, stored),
         layout=layout,
         stored=stored,
         why_not_traced=why_not_traced,

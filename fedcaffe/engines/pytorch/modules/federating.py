@@ -12,7 +12,8 @@ from torch import Tensor, float32, nn
 from fedcaffe.engines.pytorch.modules.recipe import owners
 from fedcaffe.engines.pytorch.modules.survey import Trial
 from fedcaffe.nets.architecture import INTEGERS, Stored
-from fedcaffe.nets.spec import require
+from fedcaffe.nets.graph import Param
+from fedcaffe.nets.spec import BlobSpec, require
 from fedcaffe.nets.weights import Entry, LayerBlobs, Layout
 from layers.user_code.installed import is_users
 
@@ -143,6 +144,15 @@ def _layers(
         kind = type(submodules[path]).__name__
         layers[path or "model"] = LayerBlobs(kind, tuple(keys), None)
     return layers
+
+
+def params_of(layout: Layout, stored: Mapping[str, Stored]) -> dict[str, Param]:
+    """The layout's tensors as a graph has them, each starting as the module was made."""
+    params = {}
+    for key, entry in layout.entries.items():
+        initial = BlobSpec(entry.shape, stored[key].encoded(stored[key].first))
+        params[key] = Param(initial, entry.lr_mult, entry.decay_mult)
+    return params
 
 
 def stored_of(module: nn.Module, layout: Layout) -> dict[str, Stored]:

@@ -11,7 +11,7 @@ from typing import Any, Iterator
 import torch
 from torch import nn
 
-from fedcaffe.engines.pytorch.modules.outputs import Calls, Reading
+from fedcaffe.engines.pytorch.modules.outputs import Calls
 from fedcaffe.engines.pytorch.modules.recipe import Copies
 from fedcaffe.engines.pytorch.modules.survey import in_mode
 from layers.draws import following
@@ -26,7 +26,7 @@ _PERIOD = 1009
 def identity_of(copies: Copies) -> dict[str, Any]:
     """Its steps, which compare under the same versions, and its outputs at fixed weights."""
     steps: list[Any] = []
-    reading = Reading(copies.recipe.request.output)
+    reading = copies.recipe.reading()
     for training in (True, False):
         module = in_mode(copies, training)
         _set_fixed_weights(module)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
@@ -14,7 +16,8 @@ from layers.loading.settings import InputError
 SOFTMAX = (F.softmax, torch.softmax, Tensor.softmax)
 
 
-class Reading(NamedTuple):
+@dataclass(frozen=True)
+class Reading:
     """How a module's logits are had."""
 
     output: int | str | None
@@ -24,10 +27,14 @@ class Reading(NamedTuple):
     def logits(self, module: nn.Module, images: Tensor) -> Tensor:
         # A copy, as a module may normalise its input in place, or take views that need this order.
         images = images.clone(memory_format=torch.contiguous_format)
+        return self.called(partial(module, images))
+
+    def called(self, module: Callable[[], Any]) -> Tensor:
+        """The logits of a module that has been given its inputs."""
         if not self.gives_probabilities:
-            return self.picked(module(images))
+            return self.picked(module())
         with Calls(SOFTMAX) as softmaxes:
-            probabilities = self.picked(module(images))
+            probabilities = self.picked(module())
         for call in softmaxes.calls:
             if call.result is probabilities:
                 return call.first

@@ -12,11 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedcaffe.engines.pytorch.modules.outputs import Reading
+from fedcaffe.engines.pytorch.text import making
+from fedcaffe.engines.pytorch.text.reading import TokenReading
 from fedcaffe.nets.architecture import ModuleRequest
 from fedcaffe.nets.spec import require
+from fedcaffe.nets.text_models import TEXT_MODELS
 from layers.draws import following
 from layers.loading import python_objects
 from layers.loading.plugins import load_callable
+from layers.text.rows import sample_rows
 
 SAMPLE_ROWS = 4
 
@@ -27,8 +32,7 @@ class Recipe(NamedTuple):
     """The pickled callable or module, if it was handed over and cannot be imported."""
 
     def made(self) -> nn.Module:
-        name, arguments = self.request.name, self.request.arguments
-        maker = pickle.loads(self.maker) if self.maker else load_callable(name)
+        maker, arguments = self._maker(), self.request.arguments
         is_ready = isinstance(maker, nn.Module)
         require(not (is_ready and arguments), "it is made already, and takes no arguments")
         with following(self.request.seed):
@@ -38,15 +42,28 @@ class Recipe(NamedTuple):
             module.cpu()
             if any(map(nn.parameter.is_lazy, module.state_dict(keep_vars=True).values())):
                 module.eval()
-                module(self.sample())
+                self.reading().logits(module, self.sample())
         for tensor in module.state_dict(keep_vars=True).values():
             if isinstance(tensor, Tensor) and not tensor.is_sparse and 0 in tensor.stride():
                 tensor.data = tensor.data.contiguous()  # An expanded tensor cannot be loaded into.
         return module
 
+    def _maker(self) -> Any:
+        name, tokens = self.request.name, self.request.tokens
+        if tokens and name in TEXT_MODELS:
+            return making.built_in(name, tokens)
+        maker = pickle.loads(self.maker) if self.maker else load_callable(name)
+        return making.with_sizes(maker, self.request.arguments, tokens) if tokens else maker
+
+    def reading(self) -> Reading:
+        output, tokens = self.request.output, self.request.tokens
+        return TokenReading(output, tokens=tokens) if tokens else Reading(output)
+
     def sample(self, number: int = 0) -> Tensor:
-        shape = (SAMPLE_ROWS, *self.request.image_shape)
-        return torch.from_numpy(np.random.RandomState(number).random_sample(shape).astype("f4"))
+        random, shape = np.random.RandomState(number), self.request.image_shape
+        if tokens := self.request.tokens:
+            return torch.from_numpy(sample_rows(random, SAMPLE_ROWS, shape, tokens))
+        return torch.from_numpy(random.random_sample((SAMPLE_ROWS, *shape)).astype("f4"))
 
 
 class Copies:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +57,7 @@ def in_mode(copies: Copies, training: bool) -> nn.Module:
 def try_out(copies: Copies, training: bool) -> Trial:
     module, images = in_mode(copies, training), copies.recipe.sample()
     before = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    reading, steps = Reading(copies.recipe.request.output), list[Step]()
+    reading, steps = copies.recipe.reading(), list[Step]()
     with ExitStack() as hooks, following(0), torch.set_grad_enabled(training):
         for name, part in module.named_modules():
             _watch(name, part, len(images), steps, hooks)
@@ -72,7 +73,7 @@ def try_out(copies: Copies, training: bool) -> Trial:
     after = dict(module.named_buffers())
     moved = {name for name in before if name not in after or not _equal(before[name], after[name])}
     is_normed = _are_probabilities(logits) and _are_probabilities(_elsewhere(copies, training))
-    reading = reading._replace(gives_probabilities=is_normed)
+    reading = replace(reading, gives_probabilities=is_normed)
     return Trial(module, training, reading, logits.shape[1], steps, moved)
 
 
@@ -89,7 +90,7 @@ def _are_probabilities(rows: Tensor) -> bool:
 
 def _elsewhere(copies: Copies, training: bool, seed: int = 0) -> Tensor:
     """What the module returns at other weights, where no layer of zeros hides the rest."""
-    reading, images = Reading(copies.recipe.request.output), copies.recipe.sample(1)
+    reading, images = copies.recipe.reading(), copies.recipe.sample(1)
     module = in_mode(copies, training)
     perturb(module, 0)
     with suppress(Exception), following(seed), torch.no_grad():

@@ -155,4 +155,6 @@ _BY_TYPE = {kind._type: kind for kind in [SGDSolver] + SGDSolver.__subclasses__(
 
 
 def get_solver(path: str) -> SGDSolver:
-    return _BY_TYPE[Rule.of(read_solver(Path(path)), path).type](path)
+    kind = Rule.of(read_solver(Path(path)), path).type
+    require(kind in _BY_TYPE, f"{path}: Caffe has no solver {kind}; it is for federated runs")
+    return _BY_TYPE[kind](path)

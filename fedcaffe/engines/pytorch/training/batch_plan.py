@@ -34,8 +34,12 @@ def plan_for(task: Task, source: Source, rule: Rule, size: int) -> BatchPlan:
         counts[row] = count = len(batch.indices)
         padded = slice(None) if count == size else np.arange(size) % count
         indices[row], moves[row] = batch.indices[padded], batch.moves[padded]
-    rates = [rate * task.rate_factor for rate in _rates(task, rule)]
-    return BatchPlan(indices, moves, counts, passes, rates)
+    return BatchPlan(indices, moves, counts, passes, rates_of(task, rule))
+
+
+def rates_of(task: Task, rule: Rule) -> list[float]:
+    """The learning rate of each step."""
+    return [rate * task.rate_factor for rate in _rates(task, rule)]
 
 
 def _rates(task: Task, rule: Rule) -> list[float]:

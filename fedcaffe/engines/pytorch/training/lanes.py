@@ -99,7 +99,7 @@ class _Lane:
         if generator:
             generator.manual_seed(task.seed(self._workload.seed))
         # A hook is anyone's code, and Adam's step depends on its number.
-        captures_step = task.hook is None and self._workload.rule.type != "Adam"
+        captures_step = task.hook is None and self._workload.rule.type not in ("Adam", "AdamW")
         counts = self._paged(plan, measured)
         for step, passes in enumerate(plan.passes):
             self._learner.drop_momentum(step)

@@ -155,14 +155,20 @@ class Objective:
         return (*poisoner.mixed(images, labels, drawn, rows, torch.where), rows)
 
     def _extra_loss(self, hook: Hook, values: Mapping[str, Tensor], poisoned: Tensor | None) -> Any:
-        """It has the value that the hook gives, and passes on the hook's gradients."""
         tapped = {name: values[value].float() for name, value in self._taps.items()}
-        outputs = {name: tensor.detach().cpu().numpy() for name, tensor in tapped.items()}
         labels = values[self._side.labels].flatten().long().cpu().numpy()
         rows = np.zeros(len(labels), bool) if poisoned is None else poisoned.cpu().numpy()
-        loss: Any
-        loss, gradients = hook.loss(Batch(outputs, labels, rows))
-        for name, tensor in tapped.items():
-            gradient = torch.as_tensor(gradients[name], device=tensor.device)
-            loss = loss + ((tensor - tensor.detach()) * gradient).sum()
-        return loss
+        return with_gradients(hook, tapped, labels, rows)
+
+
+def with_gradients(
+    hook: Hook, tapped: Mapping[str, Any], labels: np.ndarray, poisoned: np.ndarray
+) -> Any:
+    """A loss that has the value that the hook gives, and passes on the hook's gradients."""
+    outputs = {name: tensor.detach().cpu().numpy() for name, tensor in tapped.items()}
+    loss: Any
+    loss, gradients = hook.loss(Batch(outputs, labels, poisoned))
+    for name, tensor in tapped.items():
+        gradient = torch.as_tensor(gradients[name], device=tensor.device)
+        loss = loss + ((tensor - tensor.detach()) * gradient).sum()
+    return loss

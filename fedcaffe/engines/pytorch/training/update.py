@@ -1,4 +1,4 @@
-"""Caffe's update rules, on one blob or on the weight vector."""
+"""Caffe's update rules and AdamW, on one blob or on the weight vector."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from typing import Any, Sequence
 import torch
 from torch import Tensor
 
-from fedcaffe.nets.solver import Rule
+from fedcaffe.nets.solver import ADAM_W, Rule
 
 
 def new_history(rule: Rule, like: Tensor) -> list[Tensor]:
-    return [torch.zeros_like(like) for _ in range(2 if rule.type in ("Adam", "AdaDelta") else 1)]
+    count = 2 if rule.type in ("Adam", ADAM_W, "AdaDelta") else 1
+    return [torch.zeros_like(like) for _ in range(count)]
 
 
 def clip_factor(rule: Rule, squared_norm: Tensor) -> Tensor:
@@ -30,6 +31,8 @@ def take_step(
     decay: Any,
 ) -> Tensor:
     """Move `weights` and return the step. `rate` and `decay` include the multipliers."""
+    if rule.type == ADAM_W:
+        return _adam_w_step(rule, weights, gradient, history, iteration + 1, rate, decay)
     pull = weights if rule.regularization_type == "L2" else weights.sign()
     if isinstance(decay, Tensor):
         gradient.addcmul_(pull, decay)
@@ -60,5 +63,23 @@ def take_step(
         step = torch.add(gradient.mul_(rate), history[0], alpha=rule.momentum, out=history[0])
         if rule.type == "Nesterov":
             step = gradient.add_(step, alpha=rule.momentum)
+    weights.sub_(step)
+    return step
+
+
+def _adam_w_step(
+    rule: Rule,
+    weights: Tensor,
+    gradient: Tensor,
+    history: Sequence[Tensor],
+    time: int,
+    rate: Any,
+    decay: Any,
+) -> Tensor:
+    first, second = history
+    first.lerp_(gradient, 1 - rule.momentum)
+    second.mul_(rule.momentum2).addcmul_(gradient, gradient, value=1 - rule.momentum2)
+    spread = second.sqrt().div_(math.sqrt(1 - rule.momentum2**time)).add_(rule.delta)
+    step = (first / spread).div_(1 - rule.momentum**time).add_(weights * decay).mul_(rate)
     weights.sub_(step)
     return step

@@ -1,0 +1,8 @@
+# Distributed and multi-shot: the attackers strike in every round, and do not scale.
+extends: experiment.yaml
+attack:
+  shots: multi
+  start: null
+  rate: null
+  epochs: 2
+  sending: plain
