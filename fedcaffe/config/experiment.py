@@ -257,6 +257,10 @@ class ExperimentSettings(Settings):
             return {f"defence.{index}": each for index, each in enumerate(self.defence)}
         return {"defence": self.defence}
 
+    @property
+    def rule(self) -> Defence:
+        return self.defence[-1] if isinstance(self.defence, list) else self.defence
+
     def with_defences(self, defences: list[Defence]) -> ExperimentSettings:
         return self.model_copy(update={"defence": defences if len(defences) > 1 else defences[0]})
 
@@ -267,8 +271,7 @@ class ExperimentSettings(Settings):
     @property
     def draws_each(self) -> bool:
         """Whether each participant joins a round by itself, so that `cohort` is only the mean."""
-        *_, rule = self.defences.values()
-        return isinstance(rule, DPFedAvg) and self.cohort_mode != "fixed"
+        return isinstance(self.rule, DPFedAvg) and self.cohort_mode != "fixed"
 
     @property
     def cohort_size(self) -> int:

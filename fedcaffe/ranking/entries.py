@@ -52,7 +52,7 @@ def attack_of(experiment: ExperimentSettings) -> Attack:
 
 
 def _searches(experiment: ExperimentSettings) -> bool:
-    """A user's method is taken to, unless it says that it is blind."""
+    """Whether the attack adapts. A user's method counts as adapting unless it says it is blind."""
     parts = experiment.attack.method, experiment.attack.sending
     is_informed = any(not is_built_in(part) and part.threat != "blind" for part in parts)
     return is_informed or isinstance(experiment.attack.sending, Searching)
@@ -60,5 +60,4 @@ def _searches(experiment: ExperimentSettings) -> bool:
 
 def is_control(experiment: ExperimentSettings) -> bool:
     """Whether its model stays as the warm-up has left it."""
-    *_, rule = experiment.defences.values()
-    return isinstance(rule, Frozen) and not (experiment.repair or experiment.noise)
+    return isinstance(experiment.rule, Frozen) and not (experiment.repair or experiment.noise)

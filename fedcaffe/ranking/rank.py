@@ -19,7 +19,7 @@ from fedcaffe.launch.sweeps.sweep import Means, require_no_failures
 from fedcaffe.nets.spec import require
 from fedcaffe.ranking.filling import Filled, Filler
 from fedcaffe.ranking.kept import KeptCells
-from fedcaffe.ranking.request import Joined, Request, Varied, label_of, labelled
+from fedcaffe.ranking.request import Joined, Request, Varied, labelled, values_of
 from fedcaffe.ranking.table import RankingTable
 from fedcaffe.runs.files import default_folder, is_vacant, locked, write_atomically
 from fedcaffe.runs.similar_messages import grouped
@@ -78,10 +78,8 @@ def rank(
     table = RankingTable(read_sweep(file or STANDARD, seeds=seeds), data, engine)
     listed = [baselines] if isinstance(baselines, str) else baselines
     chosen = {label: method for each in listed for label, method in labelled(each).items()}
-    flags = [
-        ("vary", f"{key}={json.dumps(each, default=label_of)}")
-        for key, each in (vary or {}).items()
-    ]
+    varied = {key: values_of(key, given) for key, given in (vary or {}).items()}
+    flags = [("vary", f"{key}={json.dumps(values)}") for key, values in varied.items()]
     flags += [("baseline", value_label(method)) for method in chosen.values()]
     flags += [("data", data_name(data) if data else ""), ("engine", choose_kind(engine).name)]
     folder = default_folder(f"{table.grid.name}-rank", resume) if out is None else Path(out)
@@ -89,7 +87,7 @@ def rank(
     means = Means(engine, parse_gpus(gpu), workers, ray)
     ranker = _Ranker(folder, means, resume, request.command(table.grid, flags))
     with datasets.remembering(), trusting(trust_code):
-        for key, values in (vary or {}).items():
+        for key, values in varied.items():
             return ranker.ablate(key, request.varied(table, key, values, chosen))
         return ranker.rank(request.joining(table))
 

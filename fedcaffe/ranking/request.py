@@ -134,13 +134,10 @@ class Request:
         return Joined(table, own, options)
 
     def varied(
-        self, table: RankingTable, key: str, values: Any, baselines: Mapping[str, Any]
+        self, table: RankingTable, key: str, values: Sequence[Any], baselines: Mapping[str, Any]
     ) -> dict[str, Varied]:
         """For each value, a table of the user's defences and the baselines alone."""
         require(self.methods["defence"], "--vary needs a --defence")
-        values = values.tolist() if isinstance(values, np.ndarray) else values
-        is_list = isinstance(values, (list, tuple, range)) and len(values) > 0
-        require(is_list, f"--vary {key}: give a list of values, as in {key}=[0.2,0.9]")
         require(key != "seed", "--vary seed: give seeds with --seeds")
         require(key not in flattened(nested(self.settings)), f"--vary {key}: --set gives it too")
         require(
@@ -148,7 +145,7 @@ class Request:
             f"--vary {key}: give each defence with --defence",
         )
         tables = {}
-        for value in plain({key: list(values)})[key]:
+        for value in values:
             require(value_label(value) not in tables, f"--vary {key}: lists a value twice")
             if self.axis_of(key):
                 joined = replace(self, settings={**self.settings, key: value}).joining(table)
@@ -171,6 +168,14 @@ def _named(table: RankingTable, axis: str, label: str, name: str) -> RankingTabl
     is_free = name not in [*others, *map(table.name, others)]
     require(is_free, f"--name {name}: the table has another {axis} of that name")
     return table.naming(label, name)
+
+
+def values_of(key: str, given: Any) -> list[Any]:
+    """The values of a setting that is varied, as a file would have them."""
+    values = given.tolist() if isinstance(given, np.ndarray) else given
+    is_list = isinstance(values, (list, tuple, range)) and len(values) > 0
+    require(is_list, f"--vary {key}: give a list of values, as in {key}=[0.2,0.9]")
+    return list(plain({key: list(values)})[key])
 
 
 def _beside(joined: Joined, baselines: Mapping[str, Any], controls: list[str]) -> Varied:

@@ -250,7 +250,7 @@ class Commands(Case):
     def test_an_ablation_runs_each_value_that_is_not_stored(self):
         self.succeed(*RANK, "--out", "filled")
         self.write("mine.py", MINE)
-        alphas = {"layers.data.alpha": [0.5, 2]}
+        alphas = {"layers.data.alpha": (np.float64(0.5), np.int64(2))}
         found = fedcaffe.rank("table.yaml", defence="mine:Mine", vary=alphas, workers=1, out="a")
         self.assertEqual([list(row) for row in found.rows], [["Defence", "0.5", "2"]] * 2)
         runs = [fedcaffe.Run(file.parent).settings for file in Path("a").rglob("run.json")]
@@ -259,6 +259,7 @@ class Commands(Case):
             ran, [*[(0.5, "mean")] * 2, *[(0.5, "mine:Mine")] * 2, *[(2, "mine:Mine")] * 2]
         )
         self.assertTrue(Path("a/figures/harm-blind.pdf").is_file())
+        self.assertIn("layers.data.alpha=[0.5, 2]", Path("a/report.html").read_text("utf-8"))
 
         flags = "--defence mine:Mine --vary defence.share=[0,1] --baseline rfa --out b"
         self.succeed(*RANK, *flags.split())

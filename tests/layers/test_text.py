@@ -63,6 +63,11 @@ class Tables(Case):
         with self.assertRaisesRegex(InputError, "row 3.*needs a text"):
             self.load([*rows_of(2), (text, "cards"), *rows_of(3)])
 
+    def test_a_file_of_labels_alone(self):
+        self.write("texts.csv", "topic\ncards\nloans\n")
+        with self.assertRaisesRegex(InputError, "'topic', and no other"):
+            datasets.load("auto", "texts.csv", table=TABLE)
+
     def test_stray_quotes_do_not_swallow_rows(self):
         lines = ["message,topic", "a,cards", '"b,loans', "c,cards", 'd",loans', "e,loans"]
         self.write("texts.csv", "\n".join(lines + [f"{n} f,cards" for n in range(20)]))

@@ -120,6 +120,8 @@ def _header(path: Path, lines: list[str], table: TableSettings) -> _Header:
         seen = max(seen, names, key=len)
     if table.columns:
         raise InputError(f"{path}: has {len(seen)} columns, and table.columns {len(table.columns)}")
+    if seen == [known_by]:
+        raise InputError(f"{path}: has the label column '{known_by}', and no other")
     raise InputError(
         f"{path}: no header names the {'label' if table.label else 'text'} column '{known_by}'"
         f"{suggest(known_by, seen)} "
