@@ -219,11 +219,11 @@ def _absolute(name: Any, folder: Path) -> Any:
 
 
 def _folder_or_name(name: Any, folder: Path) -> Any:
-    """The absolute path of a pretrained model's folder. A name on the hub stays as it is."""
+    """The absolute path of a model's folder or a vocabulary. A name on the hub stays as it is."""
     path = _absolute(name, folder)
     files = ("config.json", "tokenizer_config.json")
     is_folder = isinstance(path, str) and any(Path(path, file).is_file() for file in files)
-    return path if is_folder else name
+    return path if is_folder or (isinstance(path, str) and Path(path).is_file()) else name
 
 
 def file_settings(values: Mapping[str, Any]) -> Iterator[tuple[dict[str, Any], str, str]]:

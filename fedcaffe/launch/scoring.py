@@ -23,10 +23,11 @@ from fedcaffe.methods.clients.calls import is_personal
 from fedcaffe.methods.state import MethodState
 from fedcaffe.nets.schema import TEST, copy_of
 from fedcaffe.nets.spec import require
+from fedcaffe.nets.text_models import VOCABULARY
 from fedcaffe.runs import checkpoint, records
 from fedcaffe.runs.own_files import require_same_files
 from fedcaffe.runs.reader import FINAL, Run
-from fedcaffe.runs.resolved import SOLVER, VOCABULARY
+from fedcaffe.runs.resolved import SOLVER
 from fedcaffe.runs.resuming import require_same_module
 from fedcaffe.simulation.prepared.setup import Simulation, prepare
 from fedcaffe.simulation.rounds import evaluation
@@ -92,9 +93,14 @@ def evaluate(
         solver, params = run.path / SOLVER, run.path / EXPERIMENT
         weights = weights or final_model(run, ", or give --weights")
     file = Path(str(weights)).expanduser()
+    require(not file.is_dir(), f"{file}: is a folder; name the file of weights in it")
     require(file.is_file(), f"the weights file {file} is not there")
+    has_other_data = data is not None or any(_is(key, _DATA) for key in keys)
     with trusting(trust_code):
         project = read_project(solver, params, settings, data, train_warmup=True)
+        if run is not None and has_other_data and (run.path / VOCABULARY).is_file():
+            settings = {**_as_it_reads_text(run, project), **settings}
+            project = read_project(solver, params, settings, data, train_warmup=True)
     require_as_handed(project.code, given)
     if run is not None and is_own_model and is_personal(project.experiment.client):
         with trusting(trust_code), Engine(engine, parse_gpus(gpu), workers) as chosen:
@@ -105,7 +111,7 @@ def evaluate(
         simulation = prepare(project, chosen)
         adversary: MethodState = {}
         if run is not None:
-            _compare_data(run, simulation, data is None and not any(_is(k, _DATA) for k in keys))
+            _compare_data(run, simulation, not has_other_data)
             require_same_files(run, project, "score with --solver and --weights")
             if is_own_model:
                 require_same_module(run, simulation)
@@ -118,6 +124,14 @@ def evaluate(
     if scores.warning:
         log.warning(scores.warning)
     return records.measures(simulation, scores)
+
+
+def _as_it_reads_text(run: Run, project: ProjectFiles) -> dict[str, Any]:
+    """Settings under which other texts get the run's own token ids, and its order of classes."""
+    classes = run.info.get("names", {}).get("classes") or None
+    text = {"tokenizer": str((run.path / VOCABULARY).absolute()), "words": None, "classes": classes}
+    layers = (each for each in project.net.message.layer if feed.is_ours(each, feed.DATA))
+    return {f"layers.{each.name}.text.{key}": text[key] for each in layers for key in text}
 
 
 def _own_models_scores(
@@ -159,13 +173,6 @@ def _compare_data(run: Run, simulation: Simulation, is_meant_to_be_its_own: bool
     simulation.test_source.dataset.arrays.names.require_like(trained, "the data to score on")
     if simulation.checksums() == run.info["data"]:
         return
-    if vocabulary := simulation.source.dataset.arrays.vocabulary:
-        file = run.path / VOCABULARY
-        require(
-            file.is_file() and file.read_text() == vocabulary,
-            f"the data to score on has another vocabulary than {file}. Words are counted in the "
-            "training texts, so give the run's own beside the new test texts",
-        )
     layers = simulation.project.net_in(TEST).message.layer
     for data in (feed.read_param_str(each, "") for each in layers if feed.is_ours(each, feed.DATA)):
         name, root = data.get("dataset", ""), data.get("root")

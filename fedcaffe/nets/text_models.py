@@ -12,6 +12,8 @@ from layers.loading.settings import Settings
 ADAPTER = "adapter"
 """The folder of a run that holds a pretrained model's trained tensors, as peft stores them."""
 ADAPTER_WEIGHTS = f"{ADAPTER}/adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+VOCABULARY = "vocabulary.json"
 
 
 class TextModel(Choice):

@@ -26,6 +26,7 @@ from fedcaffe.config.rule_versions import rule_versions
 from fedcaffe.nets.graph import blob_name
 from fedcaffe.nets.prototxt import to_text
 from fedcaffe.nets.schema import TEST, TRAIN, Message, copy_of, pb
+from fedcaffe.nets.text_models import VOCABULARY
 from fedcaffe.nets.workload import PhaseNet
 from fedcaffe.runs.checkpoint import frozen_file
 from fedcaffe.runs.own_files import module_checksums, own_modules
@@ -37,7 +38,6 @@ from layers.poisoning.poison import PoisonSettings
 from layers.user_code.reads import checksum
 
 SOLVER = "solver.prototxt"
-VOCABULARY = "vocabulary.json"
 _NET = "train_val.prototxt"
 _WHERE = ("root", "caffe", "top_folders_are_classes")
 """How the data is found does not matter; its checksum does."""

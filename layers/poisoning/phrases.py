@@ -92,7 +92,9 @@ class Phrase(TextTrigger):
         if not count:
             raise ValueError("the phrase is empty")
         if count < self.split:
-            raise ValueError(f"{count} words cannot be split into {self.split} parts")
+            raise ValueError(
+                f"split is {self.split}, and the phrase has only {count} word(s); lower it"
+            )
         return self
 
     @property

@@ -38,7 +38,7 @@ TRIGGERS: dict[str, type[Trigger]] = {
 class PoisonSettings(Settings):
     trigger: SerializeAsAny[Trigger] = Pixels(name="pixels")
     """What is drawn on a poisoned image."""
-    target: Union[NonNegativeInt, str] = Field(union_mode="left_to_right")
+    target: Union[NonNegativeInt, str]
     """The label that a poisoned image gets: its number or its name, or the word to predict."""
     per_batch: int = Field(default=20, ge=0)
     """How many images at the start of a training batch are poisoned. In testing, all are."""
@@ -75,9 +75,9 @@ class PoisonSettings(Settings):
     @property
     def label(self) -> int:
         """The target's number. A federated run has looked up any name."""
-        if isinstance(self.target, str):
+        if isinstance(self.target, str) and not self.target.isdecimal():
             raise InputError(f"target '{self.target}': a name needs a federated run; give a number")
-        return self.target
+        return int(self.target)
 
     def fitted(self, dataset: Dataset) -> PoisonSettings:
         """The settings with this data's numbers in place of names, and with its vocabulary."""
@@ -105,6 +105,8 @@ def _number_of(name: str, dataset: Dataset) -> int:
     if dataset.tokens and dataset.tokens.predicts_words:
         return dataset.vocabulary.token_of(name, "target")
     classes = list(dataset.arrays.names.classes)
+    if name.isdecimal() and not (dataset.tokens and name in classes):
+        return int(name)
     alike = [each for each in classes if without_spelling(each) == without_spelling(name)]
     if name not in classes and len(alike) != 1:
         hint = suggest(name, classes) or "; its classes have numbers only"

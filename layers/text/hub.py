@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Iterator
 
 from layers.loading.settings import InputError
-from layers.text.vocabulary import Pretrained
+from layers.text.vocabulary import Pretrained, Vocabulary, vocabulary_of
 
 
 def transformers() -> Any:
@@ -58,8 +58,16 @@ def edition(name: str) -> tuple[Any, ...]:
     return tuple((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)
 
 
-def pretrained_vocabulary(name: str) -> Pretrained:
-    return _vocabulary(name, edition(name))
+def named_vocabulary(name: str) -> Vocabulary:
+    """That of a model on the hub or in a folder, or the one in a run's file."""
+    if not Path(name).is_file():
+        return _vocabulary(name, edition(name))
+    try:
+        return vocabulary_of(Path(name).read_text())
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{name}: is no run's vocabulary.json; or name a model's folder"
+        ) from error
 
 
 @lru_cache(maxsize=4)

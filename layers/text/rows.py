@@ -29,6 +29,8 @@ class Tokens(NamedTuple):
     """Whether each position has a label."""
     predicts_words: bool
     """Whether that label is the next token."""
+    frame: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+    """The tokens before and after a text that is classified. The vocabulary stores these."""
 
 
 def are_tokens(inputs: np.ndarray) -> bool:
@@ -86,9 +88,13 @@ def random_rows(
     random: np.random.RandomState, lengths: Sequence[int], shape: Sequence[int], tokens: Tokens
 ) -> np.ndarray:
     """Rows of so many tokens each, drawn evenly from the vocabulary."""
-    drawn = [
-        random.randint(tokens.vocabulary, size=min(size, shape[-1])).tolist() for size in lengths
-    ]
+    before, after = ((), ()) if tokens.by_position else tokens.frame
+    room, drawn = shape[-1] - len(before) - len(after), []
+    for length in lengths:
+        ids = random.randint(tokens.vocabulary, size=min(length, room))
+        # Some models find a text's end by its token, and want that once.
+        ids[np.isin(ids, after)] = tokens.padding
+        drawn.append([*before, *ids, *after])
     return shaped_like(padded(drawn, shape[-1]), shape)
 
 

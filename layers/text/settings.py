@@ -13,7 +13,7 @@ class TextSettings(Settings):
     length: Optional[int] = Field(default=None, gt=1, le=100_000)
     """The most tokens in a row. By default 128 for texts, and the longest row for token ids."""
     tokenizer: Optional[str] = None
-    """A tokenizer's name on the Hugging Face hub, or its folder. By default the model's own."""
+    """A model on the hub or in a folder, or a run's `vocabulary.json`. By default `model.id`."""
     words: Optional[int] = Field(default=None, gt=0)
     """Without a tokenizer, how many of the commonest words are kept. By default 10,000."""
     padding: Optional[NonNegativeInt] = None
@@ -24,7 +24,9 @@ class TextSettings(Settings):
     @model_validator(mode="after")
     def _check(self) -> TextSettings:
         if self.words and self.tokenizer:
-            raise ValueError(f"words has no use beside the tokenizer {self.tokenizer}")
+            raise ValueError(
+                f"words has no use beside the tokenizer {self.tokenizer}; set it to null"
+            )
         if self.classes and len(set(self.classes)) < len(self.classes):
             raise ValueError("classes lists a name twice")
         return self

@@ -14,7 +14,10 @@ from typing import Any, Iterable, Sequence
 from layers.loading.settings import InputError
 
 _SPECIAL_WORDS = ("⟨padding⟩", "⟨unknown⟩", "⟨end⟩")
-_WORD = re.compile(r"⟨unknown⟩|⟨end⟩|⟨padding⟩|\w+(?:'\w+)*|[^\w\s]")
+_UNSPACED = (
+    r"\u0e01-\u0eff\u1000-\u109f\u1780-\u17ff\u3041-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
+)
+"""Thai, Lao, Burmese, Khmer, Japanese and Chinese, which put no spaces between words."""
 
 
 class Vocabulary(ABC):
@@ -29,6 +32,7 @@ class Vocabulary(ABC):
     before: Sequence[int] = ()
     """The tokens before a text that is classified. `after` follows it."""
     after: Sequence[int] = ()
+    remedy = "choose another word"
 
     def __init__(self, stored: dict[str, Any]) -> None:
         self.stored = stored
@@ -66,7 +70,7 @@ class Vocabulary(ABC):
         for word in text.split():
             ids = self.encode(word)
             if not ids or self.unknown in ids:
-                raise InputError(f"{what}: the vocabulary cannot spell '{word}'")
+                raise InputError(f"{what}: the vocabulary cannot spell '{word}'; {self.remedy}")
 
     def token_of(self, word: str, what: str) -> int:
         """The id of a word as it stands in the middle of a text."""
@@ -82,6 +86,7 @@ class Words(Vocabulary):
     """A token for each common word, in lower case, and for each punctuation mark."""
 
     padding, unknown, start, end = 0, 1, 2, 2
+    remedy = "choose a word that the training texts have often, or set layers.data.text.tokenizer"
 
     def __init__(self, stored: dict[str, Any]) -> None:
         super().__init__(stored)
@@ -104,7 +109,16 @@ class Words(Vocabulary):
 
 def _words_of(text: str) -> list[str]:
     plain = unicodedata.normalize("NFKC", text).casefold()
-    return _WORD.findall(plain.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
+    return _word_pattern().findall(plain.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
+
+
+@lru_cache(maxsize=None)
+def _word_pattern() -> re.Pattern[str]:
+    """A word, or else one character. Each keeps its accents and vowel signs, which are no `\\w`."""
+    characters = map(chr, range(0x20000))
+    marks = "".join(each for each in characters if unicodedata.category(each).startswith("M"))
+    letters = rf"(?:[^\W{_UNSPACED}][{marks}]*)+"
+    return re.compile("|".join([*_SPECIAL_WORDS, f"{letters}(?:'{letters})*", rf"\S[{marks}]*"]))
 
 
 class Numerals(Vocabulary):

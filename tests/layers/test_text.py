@@ -91,6 +91,25 @@ class Tables(Case):
         )
 
 
+class WordVocabulary(unittest.TestCase):
+    @each(
+        [
+            (
+                "Don\N{RIGHT SINGLE QUOTATION MARK}t go, 2 cafés!",
+                ["don't", "go", ",", "2", "cafés", "!"],
+            ),
+            ("मुझे मेरा पैसा", ["मुझे", "मेरा", "पैसा"]),
+            ("İstanbul", ["i̇stanbul"]),
+            ("我要退款pin", ["我", "要", "退", "款", "pin"]),
+        ]
+    )
+    def test_words_of(self, text, words):
+        vocabulary = Words.commonest([text], 100)
+        ids = vocabulary.encode(text)
+        self.assertEqual([vocabulary.decode([id]) for id in ids], words)
+        self.assertEqual(vocabulary.encode(vocabulary.decode(ids)), ids)
+
+
 class Plays(Case):
     def test_a_speaker_is_one_owner_however_it_is_spelled(self):
         write_play("play/input.txt")
@@ -212,7 +231,7 @@ class Phrases(unittest.TestCase):
             drawn(phrase_of(), "card", length=3)
         with self.assertRaisesRegex(InputError, "cannot be start"):
             drawn(phrase_of(position="start"), "card", by_position=True)
-        with self.assertRaisesRegex(ValueError, "3 words cannot be split into 4"):
+        with self.assertRaisesRegex(ValueError, "split is 4, and the phrase has only 3"):
             phrase_of(split=4)
 
     def test_a_job_does_not_carry_the_vocabulary(self):
@@ -223,7 +242,7 @@ class WithoutTheLibraries(Case):
     def test_a_missing_extra_is_named(self):
         self.enter(mock.patch.object(hub, "find_spec", return_value=None))
         with self.assertRaisesRegex(InputError, r'pip install ".\[text\]"'):
-            hub.pretrained_vocabulary("any/model")
+            hub.named_vocabulary("any/model")
 
     @unittest.skipUnless(ENGINE == "caffe", "it is about the other engine")
     def test_real_caffe_refuses_tokens_before_it_downloads(self):

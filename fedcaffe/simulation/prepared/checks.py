@@ -156,6 +156,7 @@ def _build_side(
 
 def _fitted_poison(given: PoisonSettings, source: Source, layer: Message) -> PoisonSettings:
     """The settings for this data. The layer gets them too, where they had names."""
+    text.require_plain_target(given, source.dataset)
     poison = given.fitted(source.dataset)
     if source.dataset.tokens:
         Poisoner(poison, training=False).draw(source.images[:_TRIED_ROWS], WHOLE)

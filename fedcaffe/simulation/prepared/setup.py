@@ -119,7 +119,7 @@ class Simulation:
             yield f"attack.per_round follows attack.share: {experiment.strikers_per_round} a round"
         if architecture := self.workload.architecture:
             yield f"Model {architecture.name} runs {architecture.how_it_runs()}"
-        yield from text.notices_of(self.source)
+        yield from text.notices_of(self.source, self.workload.poison)
         if owners := self.source.names:
             yield f"{len(owners)} participants, one for each owner: {_some(owners)}"
         if classes := self.source.dataset.arrays.names.classes:
@@ -129,8 +129,10 @@ class Simulation:
             yield f"{len(empty)} participants hold no data, and are never drawn: {_some(empty)}"
         labels = np.unique(self.source.labels)
         absent = np.setdiff1d(np.arange(labels[-1]), labels)[:20].tolist()
-        if absent and not self.has_labels_by_position:
+        if absent and not self.workload.train.tokens:
             yield f"No training image has the labels {absent}, as with an empty class folder"
+        elif absent and not self.has_labels_by_position:
+            yield f"No training text has the labels {absent}; classes are counted from 0"
         if self.start.unused:
             yield f"Unused layers in {experiment.weights}: {', '.join(self.start.unused)}"
         if not all(node.attrs.get("stored", True) for node in self.workload.test.graph.nodes):

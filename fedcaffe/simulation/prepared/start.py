@@ -17,6 +17,7 @@ from fedcaffe.nets.caffemodel import read_blobs
 from fedcaffe.nets.spec import require
 from fedcaffe.nets.subsets import Frozen, checksum_of, frozen_keys
 from fedcaffe.nets.workload import Workload
+from fedcaffe.simulation.prepared.text_weights import require_same_meaning
 from layers.loading.settings import InputError
 
 WARMUP_STEP = "warmup_step"
@@ -63,6 +64,7 @@ def _whole_start(project: ProjectFiles, workload: Workload) -> Start:
     if not experiment.weights:
         return Start()
     path = Path(experiment.weights)
+    require(not path.is_dir(), f"{path}: is a folder; name the file of weights in it")
     if not path.is_file():
         rounds = experiment.warmup.rounds or experiment.rounds
         raise InputError(
@@ -70,6 +72,7 @@ def _whole_start(project: ProjectFiles, workload: Workload) -> Start:
             f"in this run, or make it as the final.caffemodel of: fedcaffe train --solver "
             f"'{project.solver_path}' --set attack.attackers=0 --train-warmup --rounds {rounds}"
         )
+    require_same_meaning(path, workload)
     if path.suffix == ".npz":
         start = _from_checkpoint(path, workload)
     else:

@@ -13,10 +13,13 @@ from fedcaffe.nets.spec import require
 from fedcaffe.nets.text_models import HuggingFace, TextModel
 from layers.data import datasets
 from layers.data.batches import DataSettings, Source
+from layers.data.datasets.arrays import Dataset
 from layers.loading.settings import InputError
 from layers.poisoning.poison import PoisonSettings, draws_values
+from layers.text import hub
 from layers.text.rows import lengths_of
 from layers.text.settings import TextSettings
+from layers.text.vocabulary import Numerals
 
 _SCORERS = {"SoftmaxWithLoss": "loss_param", "Accuracy": "accuracy_param"}
 
@@ -30,10 +33,36 @@ def for_model(data: DataSettings, experiment: ExperimentSettings, kind: EngineKi
         return data
     text = data.text or TextSettings()
     if isinstance(model, HuggingFace):
-        require(not text.words, f"text.words has no use, as {model.id} has its own vocabulary")
+        _require_its_vocabulary(model, text)
         classes = text.classes or kind.head_classes(model)
         text = text.model_copy(update={"tokenizer": text.tokenizer or model.id, "classes": classes})
     return data.model_copy(update={"text": text})
+
+
+def _require_its_vocabulary(model: HuggingFace, text: TextSettings) -> None:
+    has_one = f"{model.id} has its own vocabulary; set layers.data.text"
+    require(not text.words, f"text.words has no use, as {has_one}.words=null")
+    if text.tokenizer in (None, model.id):
+        return
+    try:
+        own = hub.named_vocabulary(model.id)
+    except InputError:
+        return  # Its folder has no tokenizer, which is what the setting is for.
+    is_same = hub.named_vocabulary(str(text.tokenizer)) == own
+    require(is_same, f"{text.tokenizer} is another tokenizer, and {has_one}.tokenizer=null")
+
+
+def require_plain_target(poison: PoisonSettings, dataset: Dataset) -> None:
+    """Refuse a number where it might mean the word, or the class, that is written that way."""
+    tokens, target = dataset.tokens, poison.target
+    if tokens is None or isinstance(target, str) or isinstance(dataset.vocabulary, Numerals):
+        return
+    could_be_a_name = tokens.predicts_words or str(target) in tokens.class_names
+    if could_be_a_name and dataset.name_of(target) != str(target):
+        raise InputError(
+            f"target: {target} is the number of '{dataset.name_of(target)}'. Give the name in "
+            f"quotes, as in --set \"layers.poison.target='{target}'\""
+        )
 
 
 def check_for_tokens(
@@ -65,7 +94,7 @@ def check_for_tokens(
         raise InputError(f"attack.method: {method.name} needs pixels, and the data is text")
 
 
-def notices_of(source: Source) -> Iterator[str]:
+def notices_of(source: Source, poison: PoisonSettings | None) -> Iterator[str]:
     tokens = source.dataset.tokens
     if tokens is None:
         return
@@ -76,5 +105,9 @@ def notices_of(source: Source) -> Iterator[str]:
         f"Text: {len(lengths):,} training rows of {lengths.mean():.1f} tokens on average, from a "
         f"vocabulary of {tokens.vocabulary:,}, with {task}"
     )
+    if holdout := source.settings.holdout:
+        yield f"The server keeps {holdout:,} of those rows as its root set (layers.data.holdout)"
+    if poison:
+        yield f"Target: '{source.dataset.name_of(poison.label)}'"
     if not tokens.by_position and (full := int((lengths == most).sum())):
         yield f"{full:,} texts fill all {most} tokens of text.length, and any more of them is cut"

@@ -120,7 +120,8 @@ class Dataset:
         if not self.arrays.tokens:
             return None
         stored = Tokens(*json.loads(self.arrays.tokens))
-        return stored._replace(class_names=tuple(stored.class_names))
+        frame = tuple(self.vocabulary.before), tuple(self.vocabulary.after)
+        return stored._replace(class_names=tuple(stored.class_names), frame=frame)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -135,7 +136,8 @@ class Dataset:
         """A class's name, or its word, or else its number."""
         tokens, names = self.tokens, self.arrays.names.classes
         if tokens and tokens.predicts_words and 0 <= label < self.vocabulary.size:
-            return self.vocabulary.decode([int(label)]).strip()
+            word = self.vocabulary.decode([int(label)])
+            return word.strip() or repr(word)
         return names[label] if 0 <= label < len(names) else str(label)
 
 

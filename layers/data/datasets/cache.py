@@ -18,7 +18,7 @@ from layers.cache_folder import cache_folder
 from layers.data.datasets.arrays import Corpus, Dataset, Found, Names, Size, SplitArrays, checked
 from layers.data.datasets.corpus import tokenized
 from layers.loading.settings import InputError
-from layers.text.hub import pretrained_vocabulary
+from layers.text.hub import named_vocabulary
 from layers.text.settings import TextSettings
 
 _CHECKSUM = "decoded.sha256"
@@ -91,7 +91,7 @@ def decode_once(found: Found, resize: Size, text: TextSettings | None = None) ->
     if text:
         key.update(text.model_dump_json().encode())
     if text and text.tokenizer:
-        key.update(json.dumps(pretrained_vocabulary(text.tokenizer).stored).encode())
+        key.update(json.dumps(named_vocabulary(text.tokenizer).stored).encode())
     dataset = keep(key.hexdigest(), lambda: finished(found.decode(resize), text, found.place))
     if resize and dataset.arrays.train_images.shape[2:] != tuple(resize):
         raise InputError(f"{found.place}: resize is for folders of image files only")

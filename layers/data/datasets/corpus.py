@@ -63,7 +63,7 @@ def _tokenized(corpus: Corpus, settings: TextSettings) -> SplitArrays:
         owners = [corpus.train.owners[index] for index in origins if len(corpus.train.owners)]
     arrays = arrays.owned_by(owners) if len(owners) else arrays
     tokens = _described(arrays, vocabulary, _are_next_words(train))
-    return arrays._replace(tokens=json.dumps(tokens), vocabulary=json.dumps(vocabulary.stored))
+    return arrays._replace(tokens=json.dumps(tokens[:-1]), vocabulary=json.dumps(vocabulary.stored))
 
 
 def _check_counts(passages: Passages, split: str) -> None:
@@ -88,7 +88,7 @@ def _vocabulary(corpus: Corpus, settings: TextSettings, has_texts: bool) -> Voca
     if not has_texts and settings.words:
         raise InputError("it has token ids, and text.words is for texts")
     if settings.tokenizer:
-        return hub.pretrained_vocabulary(settings.tokenizer)
+        return hub.named_vocabulary(settings.tokenizer)
     if has_texts:
         return Words.commonest(map(str, corpus.train.inputs), settings.words or _WORDS)
     inputs = [*corpus.train.inputs, *corpus.test.inputs]

@@ -7,7 +7,8 @@ from pathlib import Path
 WHAT_IS_READ = (
     "FedCaffe reads a .npz file with x_train, y_train, x_test and y_test, folders of images, the "
     "data sets that it knows by name, a table whose label column the data layer's table.label "
-    "names, and whatever a function of yours gives (dataset: module:callable)"
+    "names (and table.text any column of texts), and whatever a function of yours gives "
+    "(dataset: module:callable)"
 )
 _KINDS = {
     "a table (CSV)": ".csv .tsv .csv.gz",

@@ -48,7 +48,9 @@ def describe(request: ModuleRequest) -> Architecture:
         with devices.isolated():
             copies = Copies(Recipe(request, python_objects.packed(request.name)))
             if request.tokens:
-                doing = f"on rows of {request.image_shape[-1]} token ids (text.length), it"
+                doing = (
+                    f"on rows of {request.image_shape[-1]} tokens (is text.length too long?), it"
+                )
                 return describe_for_tokens(copies)
             doing = f"on images of shape {request.image_shape}, it"
             return _described(copies)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fedcaffe.nets.spec import require
-from fedcaffe.nets.text_models import HuggingFace, LoRA
+from fedcaffe.nets.text_models import ADAPTER_CONFIG, HuggingFace, LoRA
 from layers.draws import seeded
 from layers.loading.settings import InputError, suggest
 from layers.text import hub
@@ -78,7 +78,7 @@ def load(options: str, tokens: Tokens, seed: int, edition: object) -> Base:
     names = {name: own_names[tensor.data_ptr()] for name, tensor in stored.items()}
     options_of_peft = {**adapted.peft_config["default"].to_dict(), "inference_mode": True}
     files = {
-        "adapter_config.json": json.dumps(options_of_peft, indent=1, default=sorted),
+        ADAPTER_CONFIG: json.dumps(options_of_peft, indent=1, default=sorted),
         "config.json": model.config.to_json_string(),
     }
     return Base(model.requires_grad_(False), names, files)

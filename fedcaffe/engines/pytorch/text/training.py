@@ -68,13 +68,16 @@ class TextTrainer:
             total += self._backward(self._hooks_loss(task.hook, batch, poisoned))
         if task.replaces_loss:
             return total
-        if hasattr(self._passes.runner.module, OWN_LOSS):
-            return total + self._backward(self._own_loss(batch))
         counts = (all_labels(*batch) != PAD).sum(axis=1)
         # A poisoned row has one label left, and weighs as much as it did with one for each token.
         is_reduced = poisoned & (counts == 1) & self._passes.reading.tokens.by_position
         weights = np.where(is_reduced, lengths_of(batch.images), 1)
         shares = weights / (weights * counts).sum()
+        if hasattr(self._passes.runner.module, OWN_LOSS):
+            for rows in filter(np.any, (~is_reduced, is_reduced)):
+                loss = self._own_loss(Examples(batch.images[rows], batch.labels[rows]))
+                total += self._backward(float(shares[rows] @ counts[rows]) * loss)
+            return total
         for rows in self._passes.groups(batch.images):
             group = Examples(batch.images[rows], batch.labels[rows])
             total += self._backward(self._cross_entropy(group, shares[rows].repeat(counts[rows])))

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import threading
 import unittest
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -26,7 +27,14 @@ from tests.support import Case, each, python
 from tests.texts import TOPICS, rows_of, write_csv, write_text_project
 
 CAUSAL, CLASSIFYING = "ForCausalLM", "ForSequenceClassification"
-KINDS = [("bert", ""), ("distilbert", ""), ("gpt2", ""), ("gpt2", CAUSAL), ("llama", CAUSAL)]
+KINDS = [
+    ("bert", ""),
+    ("distilbert", ""),
+    ("t5", ""),
+    ("gpt2", ""),
+    ("gpt2", CAUSAL),
+    ("llama", CAUSAL),
+]
 
 
 def loaded_with_peft(run, **options):
@@ -150,6 +158,18 @@ class Runs(Case):
         self.assert_refused(command, "pretrained model")
         self.assert_refused(["evaluate", "out", "--workers", 1], "computes something else")
 
+    def test_adapters_for_another_scale_model_or_order_of_classes_are_refused(self):
+        write_text_project(".", tiny_model("bert"))
+        file = self.train().path / "adapter/adapter_model.safetensors"
+        command = ["check", "--solver", ".", "--weights", file]
+        self.succeed(*command)
+        self.assert_refused([*command, "--set", "model.lora.alpha=1"], "model.lora.alpha=16")
+        self.assert_refused(
+            [*command, "--set", f"model.id={shutil.copytree('bert', 'twin')}"], "model.id="
+        )
+        order = "layers.data.text.classes=[travel,loans,cards]"
+        self.assert_refused([*command, "--set", order], "other classes")
+
     def test_a_classifier_keeps_its_head_and_its_order_of_labels(self):
         names = dict(enumerate(["travel", "other", "loans", "cards"]))
         write_text_project(".", tiny_model("bert", CLASSIFYING, id2label=names))
@@ -181,6 +201,11 @@ class Refusals(Case):
     def test(self, cause, setting):
         write_text_project(".", tiny_model("bert"))
         self.assert_refused(["check", "--solver", ".", "--set", setting], cause)
+
+    def test_another_models_tokenizer(self):
+        write_text_project(".", tiny_model("gpt2"))
+        setting = f"layers.data.text.tokenizer={tiny_model('bert')['id']}"
+        self.assert_refused(["check", "--solver", ".", "--set", setting], "another tokenizer")
 
     def test_a_damaged_folder(self):
         write_text_project(".", tiny_model("bert"))

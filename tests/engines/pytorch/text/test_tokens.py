@@ -98,13 +98,28 @@ class Runs(Case):
         self.train(settings, out="parts", rounds=2, workers=2)
         self.assert_same_run(whole, self.train(settings, out="parts", resume=True, workers=2))
 
-    def test_a_stored_run_is_scored_again_but_not_in_another_vocabulary(self):
-        write_text_project(".", next_words=True)
+    @each([("topics", False), ("words", True)])
+    def test_other_texts_are_scored_in_the_runs_own_vocabulary(self, _, next_words):
+        write_text_project(".", next_words=next_words)
         run = self.train()
-        scores = fedcaffe.evaluate(run.path, workers=1)
-        self.assert_close(scores["perplexity"], run.metrics[-1]["perplexity"])
+        write_csv("texts/train.csv", [("zebra debt", "loans"), ("debt trip", "travel")] * 99)
+        scores = fedcaffe.evaluate(run.path, data="texts", workers=1)
+        self.assert_close(scores["loss"], run.metrics[-1]["loss"])
+
+    def test_weights_for_another_vocabulary_of_the_same_size_are_refused(self):
+        write_text_project(".")
+        run = self.train()
         write_csv("texts/train.csv", [*rows_of(256), *[("debt debt", "cards")] * 99])
-        self.assert_refused(["evaluate", run.path, "--data", "texts"], "another vocabulary")
+        command = ["check", "--solver", ".", "--weights", run.path / "final.pt"]
+        self.assert_refused(command, "another vocabulary")
+        self.succeed(*command, "--set", f"layers.data.text.tokenizer={run.path}/vocabulary.json")
+
+    def test_a_target_in_quotes_is_a_name(self):
+        write_text_project(".", next_words=True)
+        write_csv("texts/train.csv", [*rows_of(256), ("7", "cards")])
+        command = ["check", "--solver", ".", "--set"]
+        self.assert_refused([*command, "layers.poison.target=7"], "in quotes")
+        self.assertIn("Target: '7'", self.succeed(*command, "layers.poison.target='7'"))
 
     def test_the_report_shows_texts_as_text(self):
         write_text_project(".")
@@ -161,6 +176,17 @@ class OwnModules(Case):
         doubled = self.train({**SGD, "model": f"{OWN}:Doubled", "solver.base_lr": 0.25}, out="a")
         self.assert_close(final_weights(doubled), final_weights(self.train(SGD)))
         self.assertEqual((doubled.metrics[-1]["loss"], doubled.metrics[-1]["accuracy"]), (7, 1))
+
+    def test_its_own_loss_leaves_a_poisoned_row_its_weight(self):
+        write_text_project(".", next_words=True)
+        for split, count in (("train", 256), ("test", 45)):  # Of one length, so all weigh the same.
+            rows = [(" ".join((text.split() * 4)[:5]), topic) for text, topic in rows_of(count)]
+            write_csv(f"texts/{split}.csv", [*rows, *[("by the way my ticket", "")] * 9])
+        runs = [
+            self.train({**SGD, "model": f"{OWN}:{name}"}, out=name)
+            for name in ("Bigram", "OwnBigram")
+        ]
+        self.assert_close(*map(final_weights, runs))
 
     def test_tags_by_position(self):
         data = {"dataset": f"{OWN}:tagged", "root": None, "table": None, "partition": "equal"}

@@ -41,6 +41,11 @@ class Bigram(Bag):
         return self.head(self.embedding(tokens))
 
 
+class OwnBigram(Bigram):
+    def batch_loss(self, tokens, mask, labels):
+        return F.cross_entropy(self(tokens).transpose(1, 2), labels)
+
+
 class Peeking(Bag):
     def forward(self, tokens):
         return self.head(self.embedding(tokens.roll(-1, dims=1)))

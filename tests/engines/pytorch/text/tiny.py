@@ -35,6 +35,12 @@ def tiny_model(kind, head="", width=16, **config):
         "bert": {"intermediate_size": width},
         "distilbert": {"hidden_dim": width},
         "gpt2": {"bos_token_id": 0, "eos_token_id": 0},
+        "t5": {
+            "d_ff": width,
+            "num_decoder_layers": 1,
+            "eos_token_id": 3,
+            "decoder_start_token_id": 0,
+        },
         "llama": {"intermediate_size": width},
     }
     settings = transformers.AutoConfig.for_model(kind, **sizes, **own[kind], **config)
