@@ -58,7 +58,7 @@ test test-slow: env
 test-oldest:
 	$(PYTHON) -m venv --clear .oldest
 	.oldest/bin/python $(PIP) uv
-	.oldest/bin/uv pip install --quiet --python .oldest --resolution lowest-direct --only-binary :all: -e .
+	.oldest/bin/uv pip install --quiet --python .oldest --resolution lowest-direct --only-binary :all: -e ".[text]"
 	.oldest/bin/python $(PIP) -e ".[test]"
 	.oldest/bin/python $(PYTEST) -m "not slow" --ignore tests/engines/pytorch/test_torchvision.py
 

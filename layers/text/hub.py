@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from contextlib import contextmanager
 from functools import lru_cache
 from importlib import import_module
@@ -20,6 +21,7 @@ def transformers() -> Any:
             "pretrained models and tokenizers need transformers and peft. Install FedCaffe with "
             'its extra text, as in: pip install ".[text]"'
         )
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # Some layers would fetch code when they run.
     return import_module("transformers")
 
 

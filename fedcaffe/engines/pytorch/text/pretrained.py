@@ -94,6 +94,7 @@ def _pretrained(settings: HuggingFace, tokens: Tokens) -> tuple[Any, set[str]]:
             config=config,
             dtype=torch.float32,
             trust_remote_code=settings.remote_code,
+            use_kernels=False,  # By default it would fetch code for some layers from the hub.
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
