@@ -20,6 +20,8 @@ from layers.text import hub
 from layers.text.rows import Tokens
 
 _QUERY_OR_VALUE = re.compile(r"(q|v|query|value)(_\w+)?")
+_FETCHING_KERNELS = ("mra", "rwkv", "yoso")
+"""Kinds of model for which transformers has no way to turn that off."""
 
 
 class Base(NamedTuple):
@@ -44,6 +46,10 @@ def configuration(settings: HuggingFace) -> Any:
     require(
         not getattr(config, "quantization_config", None),
         f"{settings.id} is quantized; take the model that it was made from",
+    )
+    require(
+        settings.remote_code or config.model_type not in _FETCHING_KERNELS,
+        f"on a GPU, {settings.id} runs code from the hub. To allow it, set model.remote_code=true",
     )
     config._attn_implementation = config._experts_implementation = None
     return config

@@ -8,6 +8,7 @@ import threading
 import unittest
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import peft
@@ -30,7 +31,6 @@ CAUSAL, CLASSIFYING = "ForCausalLM", "ForSequenceClassification"
 KINDS = [
     ("bert", ""),
     ("distilbert", ""),
-    ("t5", ""),
     ("gpt2", ""),
     ("gpt2", CAUSAL),
     ("llama", CAUSAL),
@@ -87,7 +87,14 @@ class AgainstTransformers(Case):
         write_text_project(".", {**model, "config": steady})
         self.assert_an_update_agrees({"solver.base_lr": 0.002})
 
-    @each([("bert", "attention"), ("distilbert", "all-linear"), ("gpt2", "attention")])
+    @each(
+        [
+            ("bert", "attention"),
+            ("distilbert", "all-linear"),
+            ("gpt2", "attention"),
+            ("t5", "attention"),
+        ]
+    )
     def test_peft_scores_the_raw_texts_as_reported(self, kind, targets):
         write_text_project(".", tiny_model(kind))
         run = self.train({"model.lora.targets": targets})
@@ -248,8 +255,9 @@ class RemoteCode(Case):
         config = json.loads(Path("bert/config.json").read_text())
         self.write("bert/config.json", json.dumps({**config, "auto_map": auto_map, **changes}))
 
-    def test_a_model_that_needs_it_is_refused(self):
-        self.write_model(model_type="unheard_of")
+    @each(["unheard_of", "rwkv"])
+    def test_a_model_that_needs_it_is_refused(self, kind):
+        self.write_model(model_type=kind)
         self.assert_refused(["check", "--solver", "."], "model.remote_code=true")
         self.assertFalse(Path("ran").exists())
 
@@ -257,6 +265,13 @@ class RemoteCode(Case):
         self.write_model(_attn_implementation="no/kernel", attn_implementation="no/kernel")
         self.succeed("check", "--solver", ".")
         self.assertFalse(Path("ran").exists())
+
+    def test_no_layers_are_replaced_by_code_from_the_hub(self):
+        write_text_project(".", tiny_model("llama", CAUSAL), next_words=True)
+        self.enter(mock.patch.dict(os.environ, USE_HUB_KERNELS="YES"))
+        setting = self.enter(mock.patch.object(transformers.PreTrainedModel, "set_use_kernels"))
+        self.succeed("check", "--solver", ".")
+        self.assertEqual({call.args[0] for call in setting.call_args_list}, {False})
 
     @pytest.mark.slow
     def test_it_runs_when_asked(self):
