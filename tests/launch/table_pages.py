@@ -8,7 +8,7 @@ from fedcaffe.ranking.report import as_markdown, report_of
 from fedcaffe.ranking.table import RankingTable
 from tests.support import ROOT
 
-NAMES = ("standard", "blind", "compositions", "cifar", "untargeted")
+NAMES = ("standard", "blind", "compositions", "cifar", "untargeted", "text")
 
 
 def without_its_data(name):
