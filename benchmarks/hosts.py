@@ -11,6 +11,7 @@ import atexit
 import json
 import logging
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -48,6 +49,7 @@ def isolated(module: str, *arguments: str, **options: Any) -> subprocess.Complet
     """Run a Python module. All that it starts ends with it."""
     with tempfile.TemporaryDirectory(prefix="ray") as scratch:
         own = {"RAY_TMPDIR": scratch, "PYTHONPATH": str(Path(__file__).absolute().parents[1])}
+        own.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())  # Its hosts share it.
         command = [*_ISOLATED, sys.executable, "-m", module, *arguments]
         environment = {**os.environ, **_ENVIRONMENT, **own}
         return subprocess.run(command, env=environment, capture_output=True, text=True, **options)

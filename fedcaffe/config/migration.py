@@ -50,9 +50,12 @@ _IMPLIED: dict[str, Any] = {
 }
 # The same for the data layer, the poison layer and a table, each under a key that only it has.
 _IMPLIED_IN_LAYERS: dict[str, Any] = {
-    "holdout": {"crop_padding": 0, "crop_size": 0, "table": None, "withheld": None, "mean": None},
+    "holdout": {
+        **dict.fromkeys(["crop_padding", "crop_size"], 0),
+        **dict.fromkeys(["table", "text", "withheld", "mean"]),
+    },
     "per_batch": {"sources": []},
-    "test_share": {"columns": None, "decimal": None},
+    "test_share": {"columns": None, "decimal": None, "text": None},
 }
 # Under these, a frozen parameter in the weight vector changed nothing.
 _BLIND_TO_FROZEN: dict[str, list[Any]] = {

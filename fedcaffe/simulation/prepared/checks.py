@@ -99,7 +99,10 @@ def _build_side(
         kind.check_tokens()
         text.check_for_tokens(net, project.experiment, poison)
     if poison_index is not None and poison:
-        poison = _fitted_poison(poison, source, net.message.layer[poison_index])
+        try:
+            poison = _fitted_poison(poison, source, net.message.layer[poison_index])
+        except InputError as error:
+            raise InputError(f"{net.where(poison_index)}: {error}") from error
     # Workers open the decoded copy at once, without looking through the user's folders again.
     seed = project.experiment.seed if data.seed is None else data.seed
     data = data.model_copy(update={"seed": seed, "root": str(source.dataset.folder)})

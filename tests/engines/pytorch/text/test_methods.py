@@ -22,7 +22,8 @@ METHODS = {
     **{f"repair {name}": {"repair": name} for name in REPAIRS},
     **{f"training {name}": {"attack.training": name} for name in TRAININGS},
 }
-METHODS["attack label_flip"] = {**ATTACKS["label_flip"], "layers.poison.sources": [1]}
+FLIPPED = {"layers.poison.target": "loans", "layers.poison.sources": [2]}
+METHODS["attack label_flip"] = {**ATTACKS["label_flip"], **FLIPPED}
 OF_PIXELS = ("a3fl", "badnets", "blended", "cerberus", "edge_case", "iba", "semantic")
 REFUSED = {
     **{f"attack {name}": f"{name} needs pixels" for name in OF_PIXELS},
@@ -52,3 +53,4 @@ class OnPretrainedTopics(Case):
 class OnNextWords(OnPretrainedTopics):
     def write_project(self):
         write_text_project(".", LSTM, next_words=True)
+        self.edit("texts/train.csv", "debt", "loans")
