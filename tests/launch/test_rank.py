@@ -1,4 +1,4 @@
-"""Tables with stored results, and a new method's place in one."""
+"""A new method's place in a table."""
 
 from pathlib import Path
 
@@ -6,97 +6,16 @@ import numpy as np
 import pytest
 
 import fedcaffe
-from fedcaffe.config.project import read_project
 from fedcaffe.launch.sweeps.grid import read_sweep
-from fedcaffe.ranking.results import Result, read_results, write_results
+from fedcaffe.ranking.results import Result, read_results
 from fedcaffe.ranking.table import RankingTable
-from fedcaffe.ranking.warmups import Warmups
 from fedcaffe.ranking.wording import percent
 from fedcaffe.runs.report import comparison
-from fedcaffe.runs.resolved import digest
-from tests.support import ENGINE, Case, final_weights, tiny_arrays
-from tests.support import each as for_each
-
-TABLE = """\
-solver: solver.prototxt
-seeds: [1]
-set: {attack: {stop: 2, epochs: 1}, rounds: 3}
-grid:
-  defence:
-    mean: {}
-    "=a<b>&|": {defence: median}
-  attack:
-    none: {attack.attackers: 0}
-    badnets: {attack.method: badnets}
-"""
-MINE = """
-import numpy as np
-import fedcaffe
-
-class Mine(fedcaffe.Defence):
-    share: float = 1
-
-    def aggregate(self, updates, context, state):
-        weights = np.full(len(updates), self.share / len(updates))
-        return weights @ updates, weights, state
-"""
-PARTITION = """
-import layers
-
-class Dealt(layers.Partition):
-    def split(self, labels, participants, alpha, seed):
-        return np.array_split(np.arange(len(labels)), participants)
-"""
-RANK = ["rank", "table.yaml", "--workers", 1]
+from tests.launch.rankings import MINE, RANK, TABLE, TableCase, result
+from tests.support import ENGINE, tiny_arrays
 
 
-def result(defence="mean", attack="none", accuracy=0.9, success=None, **others):
-    fields = dict.fromkeys(["lifespan", "attackers_stopped", "honest_wronged", "auc"])
-    fields.update(seed=1, protocol="sha256:1", data="sha256:2", version="1", engine="torch on cpu")
-    fields.update(outlasts_run=False, accuracy_curve={1: 0.5, 2: accuracy}, success_curve={})
-    named = {"defence": defence, "attack": attack, "accuracy": accuracy, "attack_success": success}
-    return Result(**{**fields, **named, **others})
-
-
-class StoredResults(Case):
-    def test_they_come_back_as_written_also_from_a_spreadsheet(self):
-        rows, path = [result("=x", "007x"), result("a;b", "12", lifespan=3)], Path("rows.csv")
-        write_results(path, rows)
-        self.assertEqual(read_results(path, Result), rows)
-        saved = path.read_text().replace("False", "FALSE").replace("\n", "\r\n")
-        path.write_bytes(saved.encode("utf-8-sig"))
-        self.assertEqual(read_results(path, Result), rows)
-        path.write_text(saved.replace("0.9,", "90,", 1))
-        with self.assertRaisesRegex(fedcaffe.InputError, "rows.csv: row 2: accuracy"):
-            read_results(path, Result)
-
-    def test_the_digest_follows_results_and_not_spelling(self):
-        self.project()
-
-        def of(**settings):
-            return digest(read_project(".", settings=settings))
-
-        first = of()
-        self.assertEqual(
-            {of(seed=5), of(report=True), of(defence={"name": "mean", "weighted": False})}, {first}
-        )
-        changed = [of(noise=0.1), of(solver={"base_lr": 0.06}), of(layers={"data": {"alpha": 3}})]
-        self.edit("net.prototxt", "MAX", "AVE")
-        self.assertEqual(len({first, of(), *changed}), 5)
-
-
-class Commands(Case):
-    def setUp(self):
-        super().setUp()
-        self.project()
-        self.write("table.yaml", TABLE)
-
-    def ran(self, folder):
-        return sorted(
-            str(run.parent.relative_to(f"{folder}/sweep/runs"))
-            for run in Path(folder).rglob("run.json")
-        )
-
+class Commands(TableCase):
     @pytest.mark.once
     @pytest.mark.slow
     def test_a_table_is_filled_once_and_a_new_method_runs_only_its_own_cells(self):
@@ -131,44 +50,6 @@ class Commands(Case):
         self.assertEqual(len(read_results(Path("column/results.csv"), Result)), 4)
         ranking, _, gaps = out.partition("Defence  ")[2].partition("No rank")
         self.assertEqual(("=a<b>" in ranking, "=a<b>" in gaps), (False, True))
-
-    @pytest.mark.slow
-    def test_a_stored_warmup_gives_the_bits_of_a_whole_run(self):
-        self.edit("table.yaml", "method: badnets", "method: neurotoxin")  # It reads the last step.
-        self.succeed(*RANK, "--out", "filled")
-        (warmup,) = Path().glob("table.warmup-1-*.npz")
-        self.succeed(*RANK, "--defence", "rfa", "--out", "row")
-        started = fedcaffe.Run("row/sweep/runs/rfa/badnets/seed-1")
-        cell = read_sweep("table.yaml").cells()[1]
-        whole = self.train({**cell.settings, "defence": "rfa"})
-        self.assertEqual([row["round"] for row in started.metrics], [2, 3])
-        np.testing.assert_array_equal(final_weights(started), final_weights(whole))
-
-        # A ranking goes on as it began, whatever has been stored since.
-        Path("table.csv").unlink()
-        self.assertNotIn("Starting", self.succeed(*RANK, "--out", "filled", "--resume"))
-        warmup.write_bytes(warmup.read_bytes()[:200])
-        self.assert_refused([*RANK, "--defence", "flame"], warmup.name, "cut off")
-
-    def test_a_warmup_is_stored_under_all_that_shapes_it(self):
-        def file_of(data="1", seed=1, **settings):
-            grid = read_sweep("table.yaml", seeds=[seed], settings=settings)
-            return Warmups(grid, None, data).file_of(grid.cells()[1])
-
-        self.write("mine.py", MINE + PARTITION)
-        same = [file_of(defence="mine:Mine"), file_of(server_rate=3), file_of(rounds=9)]
-        self.assertEqual(set(same), {file_of()})
-        others = [
-            file_of(data="2"),
-            file_of(seed=2),
-            file_of(cohort=3),
-            file_of(warmup={"rounds": 2}),
-        ]
-        others += [file_of(solver={"base_lr": 0.3}), file_of(layers={"data": {"alpha": 3}})]
-        self.assertEqual(len({file_of(), *others, None}), 8)
-        self.assertIsNone(file_of(warmup={"rounds": 0}))
-        self.assertIsNone(file_of(layers={"data": {"partition": "mine:Dealt"}}))
-        self.assertIsNone(file_of(attack={"method": "edge_case"}))
 
     @pytest.mark.once
     @pytest.mark.slow
@@ -244,42 +125,6 @@ class Commands(Case):
         self.assertEqual(floor.metrics[1]["loss"], clean.metrics[1]["loss"])
         self.assertEqual(len(results), 4)
         self.assertIn("| A3FL, floor ", Path("out/table.md").read_text("utf-8"))
-
-    @pytest.mark.once
-    @pytest.mark.slow
-    def test_an_ablation_runs_each_value_that_is_not_stored(self):
-        self.succeed(*RANK, "--out", "filled")
-        self.write("mine.py", MINE)
-        alphas = {"layers.data.alpha": (np.float64(0.5), np.int64(2))}
-        found = fedcaffe.rank("table.yaml", defence="mine:Mine", vary=alphas, workers=1, out="a")
-        self.assertEqual([list(row) for row in found.rows], [["Defence", "0.5", "2"]] * 2)
-        runs = [fedcaffe.Run(file.parent).settings for file in Path("a").rglob("run.json")]
-        ran = sorted((each["layers.data.alpha"], each["defence.name"]) for each in runs)
-        self.assertEqual(
-            ran, [*[(0.5, "mean")] * 2, *[(0.5, "mine:Mine")] * 2, *[(2, "mine:Mine")] * 2]
-        )
-        self.assertTrue(Path("a/figures/harm-blind.pdf").is_file())
-        self.assertIn("layers.data.alpha=[0.5, 2]", Path("a/report.html").read_text("utf-8"))
-
-        flags = "--defence mine:Mine --vary defence.share=[0,1] --baseline rfa --out b"
-        self.succeed(*RANK, *flags.split())
-        runs = [fedcaffe.Run(file.parent).settings for file in Path("b").rglob("run.json")]
-        self.assertEqual([each.get("defence.share") for each in runs].count(None), 2)
-        self.assertEqual({each.get("defence.share") for each in runs}, {None, 0})
-        self.assertIn(
-            "mine:Mine defence.share=0 ", self.succeed(*RANK, "--defence", "mean", "--out", "c")
-        )
-
-    @for_each(["attack.sending=[plain,adaptive]", "attack.attackers=[1,2]"])
-    @pytest.mark.once
-    @pytest.mark.slow
-    def test_an_ablation_shows_a_defence_that_idles_under(self, varied):
-        self.edit("table.yaml", '"=a<b>&|": {defence: median}', "frozen: {defence: frozen}")
-        self.edit("table.yaml", "stop: 2, epochs: 1}, rounds: 3", "epochs: 1}, rounds: 4")
-        self.write("mine.py", MINE)
-        out = self.succeed(*RANK, "--defence", "{name: 'mine:Mine', share: 0}", "--vary", varied)
-        self.assertIn("Caution: mine:Mine(share=0) learns too little", out)
-        self.assertIn("Caution: There is one seed", out)
 
     @pytest.mark.once
     @pytest.mark.slow

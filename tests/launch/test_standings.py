@@ -17,7 +17,7 @@ from fedcaffe.ranking.sheets import ranking, sheets
 from fedcaffe.ranking.standings import Standings
 from fedcaffe.ranking.verdict import verdict
 from fedcaffe.runs.report.figures import style
-from tests.launch.test_rank import result
+from tests.launch.rankings import result
 
 LEARNED = {"method": "a3fl", "learns_trigger": True, "start": 1}
 ATTACKS = {

@@ -13,6 +13,7 @@ from fedcaffe.methods.defences.averaging import Mean
 from fedcaffe.methods.defences.coordinates import Median, TrimmedMean
 from fedcaffe.methods.defences.distances import RFA
 from fedcaffe.nets.schema import TRAIN, Message, enum_name
+from fedcaffe.nets.solver import ADAM_W
 from fedcaffe.nets.workload import Workload
 from fedcaffe.simulation.prepared.roster import Roster
 from layers.data.partition import Classes, Equal, Natural
@@ -24,9 +25,9 @@ _POLICY_FIELDS = {
     "stepvalue": ("multistep",),
 }
 _TYPE_FIELDS = {
-    "momentum2": ("Adam", "AdamW"),
+    "momentum2": ("Adam", ADAM_W),
     "rms_decay": ("RMSProp",),
-    "delta": ("Adam", "AdamW", "AdaGrad", "RMSProp", "AdaDelta"),
+    "delta": ("Adam", ADAM_W, "AdaGrad", "RMSProp", "AdaDelta"),
 }
 _REPLACED_FIELDS = {"random_seed": "--seed", "snapshot": "save_rounds", "device_id": "--gpu"}
 _TRAINING_ONLY = (

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any, Iterator, Mapping
 
+from fedcaffe.config.formats import INFO
 from fedcaffe.nets.text_models import ADAPTER, ADAPTER_CONFIG, VOCABULARY
 from fedcaffe.nets.workload import Workload
 from layers.data.batches import Source
@@ -30,7 +31,7 @@ def require_same_meaning(weights: Path, workload: Workload) -> None:
 
 
 def _of_the_data(run: Path, dataset: Dataset) -> Iterator[str]:
-    file, info = run / VOCABULARY, _read(run / "run.json")
+    file, info = run / VOCABULARY, _read(run / INFO)
     if info and file.is_file() and file.read_text() != dataset.arrays.vocabulary:
         yield f"another vocabulary, which layers.data.text.tokenizer={file} takes"
     classes = info.get("names", {}).get("classes")

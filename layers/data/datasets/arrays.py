@@ -186,6 +186,11 @@ def as_inputs(where: object, values: np.ndarray) -> np.ndarray:
     return values.transpose(0, 3, 1, 2) if is_last else values
 
 
+def are_token_ids(values: np.ndarray, axes: int) -> bool:
+    """Whether a user's array has so many axes, and whole numbers that are no pixels."""
+    return bool(values.ndim == axes and values.dtype.kind in "iu" and values.dtype != np.uint8)
+
+
 def as_labels(where: object, labels: np.ndarray) -> np.ndarray:
     if labels.dtype.kind not in "biuf":
         raise InputError(f"{where}: labels must be whole numbers from 0, not {labels.dtype}")

@@ -14,6 +14,7 @@ from layers.data.datasets.arrays import (
     Found,
     Passages,
     SplitArrays,
+    are_token_ids,
     as_inputs,
     as_labels,
     claimed_bytes,
@@ -45,16 +46,12 @@ def _decode(path: Path) -> SplitArrays | Corpus:
         if isinstance(error, InputError):
             raise
         raise InputError(f"{path}: truncated, or not a .npz file of arrays ({error})") from error
-    if _are_token_ids(x_train) and _are_token_ids(x_test):
+    if are_token_ids(x_train, axes=2) and are_token_ids(x_test, axes=2):
         named = [] if owners is None else owners.reshape(-1).tolist()
         return Corpus(_passages(x_train, y_train)._replace(owners=named), _passages(x_test, y_test))
     train = as_inputs(path, x_train), as_labels(path, y_train)
     arrays = SplitArrays(*train, as_inputs(path, x_test), as_labels(path, y_test))
     return arrays if owners is None else arrays.owned_by(owners.reshape(-1).tolist())
-
-
-def _are_token_ids(inputs: np.ndarray) -> bool:
-    return bool(inputs.ndim == 2 and inputs.dtype.kind in "iu" and inputs.dtype != np.uint8)
 
 
 def _passages(ids: np.ndarray, labels: np.ndarray) -> Passages:

@@ -6,7 +6,7 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from layers.data.datasets.arrays import Passages
+from layers.data.datasets.arrays import Passages, are_token_ids
 from layers.data.datasets.items import LABELS, OWNERS
 from layers.loading.settings import InputError
 from layers.text.rows import PAD
@@ -84,8 +84,7 @@ def _is_text_or_ids(value: Any) -> bool:
         return True
     if not (isinstance(value, (list, tuple)) or hasattr(value, "shape")):
         return False
-    values = np.asarray(value)
-    return bool(values.ndim == 1 and values.dtype.kind in "iu" and values.dtype != np.uint8)
+    return are_token_ids(np.asarray(value), axes=1)
 
 
 def _listed(column: Any) -> list[Any]:

@@ -43,19 +43,19 @@ class Value:
         return isinstance(self.raw.type, ir.VectorType)
 
     @property
-    def _has_served(self) -> bool:
+    def _has_floats(self) -> bool:
         return self._is_vector and self.raw.type.element == FLOAT
 
     def _like(self, other: Value | float) -> Any:
         if isinstance(other, Value):
             return other.raw
         if self._is_vector:
-            number = float(other) if self._has_served else other
+            number = float(other) if self._has_floats else other
             return ir.Constant(self.raw.type, [number] * self.width)
         return ir.Constant(INTEGER, other)
 
     def _arithmetic(self, name: str, other: Value | float) -> Value:
-        operation = getattr(self._builder, f"f{name}" if self._has_served else name)
+        operation = getattr(self._builder, f"f{name}" if self._has_floats else name)
         return self._new(operation(self.raw, self._like(other)))
 
     def __add__(self, other: Value | float) -> Value:
@@ -150,7 +150,7 @@ class Value:
         """The whole number in a vector's first lane."""
         return self._new(self._builder.fptosi(self.in_first_lane().raw, INTEGER))
 
-    def as_served(self) -> Value:
+    def as_floats(self) -> Value:
         """A vector of integers, converted."""
         return self._new(self._builder.sitofp(self.raw, ir.VectorType(FLOAT, self.width)))
 

@@ -132,5 +132,5 @@ def _drop(
     for start, width in vectors(code, size):
         index = _mixed((start + bits).lane_numbers(width))
         draws = _mixed(index ^ (bits >> 32).lane_numbers(width, step=0)) >> (32 - _DRAW_BITS)
-        mask = gain.spread(width).where(~(limit.spread(width) > draws.as_served()), 0)
+        mask = gain.spread(width).where(~(limit.spread(width) > draws.as_floats()), 0)
         (outputs + start).store((inputs + start).load(width) * mask)

@@ -23,6 +23,7 @@ from fedcaffe.engines.pytorch.training.batch_plan import BatchPlan, plan_for
 from fedcaffe.engines.pytorch.training.learner import Finished, Learner, multipliers
 from fedcaffe.engines.pytorch.training.objective import Objective, StampTerms
 from fedcaffe.engines.tasks import Task
+from fedcaffe.nets.solver import ADAM_W
 from fedcaffe.nets.workload import Workload
 
 _PAGE = 256
@@ -99,7 +100,7 @@ class _Lane:
         if generator:
             generator.manual_seed(task.seed(self._workload.seed))
         # A hook is anyone's code, and Adam's step depends on its number.
-        captures_step = task.hook is None and self._workload.rule.type not in ("Adam", "AdamW")
+        captures_step = task.hook is None and self._workload.rule.type not in ("Adam", ADAM_W)
         counts = self._paged(plan, measured)
         for step, passes in enumerate(plan.passes):
             self._learner.drop_momentum(step)
