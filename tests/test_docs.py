@@ -82,9 +82,9 @@ class Manual(Case):
         self.follow("docs/own-model.md")
         self.assertIn("traced", fedcaffe.Run("runs/mine").info["model"])
 
+    @each(["README.md", "docs/text.md"])
     @unittest.skipUnless(ENGINE == "torch", "text needs the torch engine")
     @pytest.mark.slow
-    @each(["README.md", "docs/text.md"])
     def test_texts_of_ones_own(self, page):
         from tests.engines.pytorch.text.tiny import tiny_model
 

@@ -89,8 +89,8 @@ class Runs(Case):
         self.assertLess(rows[-1]["loss"], 0.9 * rows[0]["loss"])
         self.assertEqual("perplexity" in rows[0], next_words)
 
-    @pytest.mark.slow
     @each([("topics", False), ("words", True)])
+    @pytest.mark.slow
     def test_workers_and_resuming_change_nothing(self, _, next_words):
         write_text_project(".", next_words=next_words)
         settings = {"attack.sending": "adaptive", "defence": "foolsgold"}
