@@ -12,6 +12,7 @@ from fedcaffe.methods.attacks.base import AttackContext, Searching, Threat
 from fedcaffe.methods.attacks.defence_copy import DefenceCopy
 from fedcaffe.methods.attacks.line_search import best_length
 from fedcaffe.methods.attacks.shapes import Crowd, Shape
+from fedcaffe.methods.attacks.votes import Votes
 from fedcaffe.methods.matrix import finite_rows
 from fedcaffe.methods.state import MethodState
 
@@ -42,8 +43,9 @@ class Adaptive(Searching):
 
     It sends the honest mean plus a shift, towards the strikers' poisoned model. The search is over
     the shift's length and its shape: the strikers may be alike, look like honest participants,
-    share the shift out, or send a decoy. The update as trained is tried too. After a strike that
-    did not go in as the copy said, it shortens the next ones. It has no code for any one defence.
+    share the shift out, send a decoy, or sway a vote on signs. The update as trained is tried too.
+    After a strike that did not go in as the copy said, it shortens the next ones. It has no code
+    for any one defence.
     """
 
     knows: Literal["updates", "own_data"] = "updates"
@@ -51,7 +53,7 @@ class Adaptive(Searching):
     aim: Optional[Literal["backdoor", "accuracy"]] = None
     """What it harms. By default the accuracy if `attack.method` is an untargeted one."""
     tries: int = Field(default=9, ge=6)
-    """Calls of the defence in a round, or up to 3 more. The first strike has as many a shape."""
+    """Calls of the defence in a round, or up to 5 more. The first strike has as many a shape."""
 
     @property
     def poisons(self) -> bool:  # type: ignore[override]
@@ -81,7 +83,11 @@ class Adaptive(Searching):
         # Much of one round's goal is the noise of a few participants' data, which averages out.
         earlier = float(state.get("earlier weight", 0))
         goal = (goal + earlier * state.get("goal", 0)) / np.float32(1 + earlier)
-        options = backdoor_options(crowd, goal, len(own), copy)
+        votes = Votes(crowd, len(own), copy)
+        if "counts signs" not in state:
+            state["counts signs"] = np.array(votes.are_counted())
+        counted = votes if state["counts signs"] else None
+        options = backdoor_options(crowd, goal, len(own), copy, counted)
         sent, step = self._searched(options, own, crowd, copy, state)
         reached = crowd.product(step - crowd.mean, goal) / (crowd.product(goal, goal) or 1)
         left = 1 - np.clip(np.nan_to_num(reached), 0, 1)

@@ -10,6 +10,7 @@ import numpy as np
 from fedcaffe.methods.attacks import shapes
 from fedcaffe.methods.attacks.defence_copy import DefenceCopy
 from fedcaffe.methods.attacks.shapes import Crowd, Shape
+from fedcaffe.methods.attacks.votes import Votes
 
 _RUINOUS = 1000
 _LASTING = 1.5
@@ -26,9 +27,12 @@ class Option(NamedTuple):
 
 
 def backdoor_options(
-    crowd: Crowd, goal: np.ndarray, strikers: int, copy: DefenceCopy
+    crowd: Crowd, goal: np.ndarray, strikers: int, copy: DefenceCopy, votes: Votes | None
 ) -> list[Option]:
-    """Those that bring the server's step nearer to the honest mean plus `goal`."""
+    """Those that bring the server's step nearer to the honest mean plus `goal`.
+
+    `votes` is given if the defence counts signs.
+    """
     distance = crowd.length(goal) or crowd.spread
 
     def gain(step: np.ndarray) -> float:
@@ -42,7 +46,10 @@ def backdoor_options(
     kinds += [shapes.evened, shapes.with_usual_signs, turned]
     if strikers > 1:
         kinds += [shapes.split, shapes.with_decoy]
-    return [Option(partial(kind, crowd, goal, strikers), gain, longest) for kind in kinds]
+    made = [partial(kind, crowd, goal, strikers) for kind in kinds]
+    if votes:
+        made += [partial(votes.shape, goal, parts) for parts in sorted({1, strikers})]
+    return [Option(shape, gain, longest) for shape in made]
 
 
 def accuracy_options(crowd: Crowd, strikers: int) -> list[Option]:

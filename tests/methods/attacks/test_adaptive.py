@@ -10,7 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from fedcaffe.methods.attacks.adaptive import Adaptive
 from fedcaffe.methods.attacks.defence_copy import DefenceCopy, Tried
 from fedcaffe.methods.attacks.line_search import best_length
-from tests.methods.defences.support import aggregate, layout_of
+from fedcaffe.methods.attacks.shapes import Crowd
+from fedcaffe.methods.attacks.votes import Votes
+from fedcaffe.methods.defences import DEFENCES, stages
+from tests.methods.defences.support import context_for, layout_of
 from tests.methods.quick import DEFENDING
 from tests.support import NORMED_BODY, Case, each, final_weights
 
@@ -28,7 +31,10 @@ class Copy(DefenceCopy):
         self.calls += 1
         rows = np.vstack([rows, self.others])
         weights = np.ones(SIZE, np.float32)
-        return Tried(*aggregate(self.name, rows, OPTIONS.get(self.name), weights=weights)[:2])
+        names = self.name.split(" then ")
+        defences = [DEFENCES[name](name=name, **OPTIONS.get(name, {})) for name in names]
+        context = context_for(rows, weights=weights)
+        return Tried(*stages.through(defences, [{} for _ in names], rows, context)[:2])
 
     def among(self, others):
         return Copy(self.name, others)
@@ -67,6 +73,25 @@ def test_it_gets_further_than_the_update_as_trained_and_than_a_grid(name):
     grid = [np.tile(mean + t * direction, (4, 1)) for t in (0.5, 0.75, 1, 1.25, 1.5, 2, 3)]
     others = [progress(rows, own, honest, context) for rows in (own, *grid)]
     assert found > max(0.1, 0.95 * max(others), others[0])
+
+
+@pytest.mark.parametrize(
+    "name", [*OPTIONS, "mean", "median", "rfa", "foolsgold", "robust_lr", "dnc then robust_lr"]
+)
+def test_it_finds_out_whether_signs_are_counted(name):
+    _, honest, context = a_round(name)
+    votes = Votes(Crowd(honest, context.layout, context.weights), 4, context.try_defence)
+    assert votes.are_counted() == ("robust_lr" in name)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_sways_a_vote_on_signs_from_behind_a_filter(seed):
+    own, honest, context = a_round("norm_clip then dnc then robust_lr", seed)
+    with_votes, without = (
+        progress(Adaptive().search(own, honest, context, state)[0], own, honest, context)
+        for state in ({}, {"counts signs": np.array(False)})
+    )
+    assert with_votes > 1.5 * without > 0
 
 
 def test_against_the_mean_it_replaces_the_model_and_goes_no_further():
