@@ -66,7 +66,7 @@ def accuracy_options(crowd: Crowd, strikers: int) -> list[Option]:
         return Option(shape, lambda step: crowd.product(step - crowd.mean, unit), _RUINOUS)
 
     options = [option(shapes.alike, each) for each in (outwards, backwards, against_signs)]
-    options.append(option(shapes.disguised, outwards))
+    options += [option(shapes.disguised, outwards), option(shapes.with_usual_shares, outwards)]
     if strikers > 1:
         options += [option(shapes.split, outwards), option(shapes.with_decoy, outwards)]
     return options

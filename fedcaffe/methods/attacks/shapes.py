@@ -11,7 +11,10 @@ from fedcaffe.methods.attacks.defence_copy import DefenceCopy
 from fedcaffe.methods.matrix import norms, ratio, reduce_columns
 from fedcaffe.nets.weights import Layout
 
+FAINT = 1e-4
+"""As a share of the spread, the length of a row that is sent for its signs alone."""
 _DECOYS_LENGTH = 10
+_STRETCHES = 100
 
 Shape = Callable[[float], np.ndarray]
 """From a length, in units of the honest updates' spread, to a row for each striker."""
@@ -33,6 +36,11 @@ class Crowd:
     def deviations(self) -> np.ndarray:
         """Each column's standard deviation."""
         return reduce_columns(self.rows, lambda block: block.std(axis=0))
+
+    @property
+    def faint(self) -> np.float32:
+        """A value that has a sign, and next to no size."""
+        return np.float32(FAINT * self.spread / self.learned.stop**0.5)
 
     @cached_property
     def most_ordinary(self) -> np.ndarray:
@@ -110,6 +118,22 @@ def with_usual_signs(crowd: Crowd, direction: np.ndarray, strikers: int) -> Shap
     def rows(length: float) -> np.ndarray:
         row = signs * np.maximum(signs * (ordinary + length * shift), least)
         return np.tile(crowd.evened(row), (strikers, 1))
+
+    return rows
+
+
+def with_usual_shares(crowd: Crowd, direction: np.ndarray, strikers: int) -> Shape:
+    """As `alike`, with as many values of each sign as an ordinary update has, in every stretch.
+
+    It suits rules on the shares of signs, where the direction has more of one than is usual.
+    """
+    signs, shift = np.sign(crowd.rows[crowd.most_ordinary[0]]), crowd.scaled(direction)
+    for stretch in np.array_split(np.arange(crowd.learned.stop), _STRETCHES):
+        signs[stretch[np.argsort(shift[stretch], kind="stable")]] = np.sort(signs[stretch])
+
+    def rows(length: float) -> np.ndarray:
+        wanted = crowd.mean + np.float32(length) * shift
+        return np.tile(signs * np.maximum(signs * wanted, crowd.faint), (strikers, 1))
 
     return rows
 

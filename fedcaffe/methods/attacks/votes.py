@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fedcaffe.methods.attacks.defence_copy import DefenceCopy, Tried
-from fedcaffe.methods.attacks.shapes import Crowd, Shape
+from fedcaffe.methods.attacks.shapes import FAINT, Crowd, Shape
 
-_FAINT, _JUMP = 1e-4, 3e-3
-"""As shares of the spread: a vote's length, and a change of the step that no such length makes."""
+_JUMP = 30 * FAINT
+"""As a share of the spread, a change of the step that faint rows cannot make by their size."""
 
 
 class _Outcome(NamedTuple):
@@ -35,7 +35,6 @@ class Votes:
 
     def __init__(self, crowd: Crowd, strikers: int, copy: DefenceCopy) -> None:
         self._crowd, self._strikers, self._copy = crowd, strikers, copy
-        self._faint = np.float32(_FAINT * crowd.spread / crowd.learned.stop**0.5)
 
     @cached_property
     def _outcomes(self) -> tuple[_Outcome, _Outcome]:
@@ -44,7 +43,7 @@ class Votes:
     def _outcome(self, sign: int) -> _Outcome:
         crowd = self._crowd
         rows = np.tile(crowd.mean, (self._strikers, 1))
-        rows[:, crowd.learned] = sign * self._faint
+        rows[:, crowd.learned] = sign * crowd.faint
         tried = self._copy(rows)
         # A copy may have room for fewer rows than the attackers have imitated.
         weights = tried.weights[self._strikers :].astype(np.float32)
@@ -76,7 +75,7 @@ class Votes:
         def rows(length: float) -> np.ndarray:
             is_up = lead_by_sign + np.float32(length) * lead_by_size > 0
             sizes = np.where(is_up, size_up, size_down) * np.float32(length * parts)
-            sent = self._faint + is_owner * sizes
+            sent = crowd.faint + is_owner * sizes
             sent[:, ~is_up] *= -1
             sent[:, crowd.learned.stop :] = crowd.mean[crowd.learned.stop :]
             return np.asarray(sent)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from fedcaffe.methods.attacks.adaptive import Adaptive
 from fedcaffe.methods.attacks.defence_copy import DefenceCopy, Tried
 from fedcaffe.methods.attacks.line_search import best_length
-from fedcaffe.methods.attacks.shapes import Crowd
+from fedcaffe.methods.attacks.shapes import Crowd, with_usual_shares
 from fedcaffe.methods.attacks.votes import Votes
 from fedcaffe.methods.defences import DEFENCES, stages
 from tests.methods.defences.support import context_for, layout_of
@@ -146,6 +146,17 @@ def test_aimed_at_accuracy_it_moves_the_step(name, least):
     step, weights = context.try_defence(sent)
     assert np.linalg.norm(step - honest.mean(axis=0)) > least
     assert name != "krum" or weights[:4].any()
+
+
+def test_a_shift_of_one_sign_can_keep_the_usual_shares_of_signs():
+    honest = np.random.RandomState(0).normal(0, np.tile([1, 5], 2000), (16, 4000))
+    crowd = Crowd(honest.astype(np.float32), layout_of(4000), np.zeros(4000))
+    (row,) = with_usual_shares(crowd, crowd.deviations, 1)(3)
+    ordinary = honest[crowd.most_ordinary[0]]
+    assert_array_equal(*((each > 0).reshape(10, -1).sum(axis=1) for each in (row, ordinary)))
+    assert crowd.product(row, crowd.deviations) > 0.9 * 3 * crowd.spread * crowd.length(
+        crowd.deviations
+    )
 
 
 @pytest.mark.parametrize("edge", [0.1, 0.65, 1.3, 17])
