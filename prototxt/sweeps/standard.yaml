@@ -47,9 +47,8 @@ grid:
     crowdguard: {defence: {name: crowdguard, images: 12}}
     dp_fedavg: {defence: {name: dp_fedavg, bound: 0.5, noise_multiplier: 0.5}}
     # The best two of compositions.yaml.
-    norm_clip then median: {defence: [&clip {name: norm_clip, bound: 0.5}, median]}
-    norm_clip then dnc then robust_lr:
-      defence: [*clip, {name: dnc, assumed_attackers: 4}, {name: robust_lr, threshold: 6}]
+    norm_clip then median: {defence: [{name: norm_clip, bound: 0.5}, median]}
+    median then fine_tune: {defence: median, repair: fine_tune}
   # Four strike in each round, unless an entry says otherwise.
   attack:
     none: {attack.attackers: 0}

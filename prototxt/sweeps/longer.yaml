@@ -1,0 +1,18 @@
+# The standard table's best composition against two strikers, for five times as long.
+# docs/results/tables.md has the results.
+solver: mnist
+params: standard
+seeds: [1, 2, 3]
+set:
+  rounds: 165
+  warmup: {rounds: 15}
+  defence: [{name: norm_clip, bound: 0.5}, median]
+  attack:
+    share: 0.1
+    per_round: 2
+    stop: 165
+    method: {name: a3fl, passes: 5, step: 0.02, unlearning_epochs: 1}
+  evaluation: {every: 15}
+  report: false
+grid:
+  attack.sending: [adaptive, honest]
