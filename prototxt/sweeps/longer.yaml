@@ -1,4 +1,4 @@
-# The standard table's best composition against two strikers, for five times as long.
+# The standard table's two compositions against two strikers, for five times as long.
 # docs/results/tables.md has the results.
 solver: mnist
 params: standard
@@ -6,7 +6,6 @@ seeds: [1, 2, 3]
 set:
   rounds: 165
   warmup: {rounds: 15}
-  defence: [{name: norm_clip, bound: 0.5}, median]
   attack:
     share: 0.1
     per_round: 2
@@ -15,4 +14,7 @@ set:
   evaluation: {every: 15}
   report: false
 grid:
+  defence:
+    norm_clip then median: {defence: [{name: norm_clip, bound: 0.5}, median]}
+    median then fine_tune: {defence: median, repair: fine_tune}
   attack.sending: [adaptive, honest]
