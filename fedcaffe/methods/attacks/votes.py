@@ -9,6 +9,7 @@ import numpy as np
 
 from fedcaffe.methods.attacks.defence_copy import DefenceCopy, Tried
 from fedcaffe.methods.attacks.shapes import FAINT, Crowd, Shape
+from fedcaffe.methods.matrix import combine
 
 _JUMP = 30 * FAINT
 """As a share of the spread, a change of the step that faint rows cannot make by their size."""
@@ -46,8 +47,8 @@ class Votes:
         rows[:, crowd.learned] = sign * crowd.faint
         tried = self._copy(rows)
         # A copy may have room for fewer rows than the attackers have imitated.
-        weights = tried.weights[self._strikers :].astype(np.float32)
-        weighted = weights @ crowd.rows[: len(weights)]
+        weights = tried.weights[self._strikers :]
+        weighted = combine(weights, crowd.rows[: len(weights)])
         weighted += tried.weights[: self._strikers].sum() * rows[0]
         return _Outcome(tried, weighted)
 

@@ -13,8 +13,6 @@ from fedcaffe.engines.pytorch.kernels.pooled_convolution import PooledConvolutio
 from fedcaffe.engines.pytorch.kernels.pooling import Pool, Pooling
 from tests.support import Case
 
-CPU = torch.device("cpu")
-
 
 def convolve(layer, images, weights, bias, shortcut, of_norm=()):
     inputs = [images] if shortcut is None else [images, shortcut]

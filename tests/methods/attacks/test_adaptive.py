@@ -154,9 +154,8 @@ def test_a_shift_of_one_sign_can_keep_the_usual_shares_of_signs():
     (row,) = with_usual_shares(crowd, crowd.deviations, 1)(3)
     ordinary = honest[crowd.most_ordinary[0]]
     assert_array_equal(*((each > 0).reshape(10, -1).sum(axis=1) for each in (row, ordinary)))
-    assert crowd.product(row, crowd.deviations) > 0.9 * 3 * crowd.spread * crowd.length(
-        crowd.deviations
-    )
+    whole_shift = 3 * crowd.spread * crowd.length(crowd.deviations)
+    assert crowd.product(row, crowd.deviations) > 0.9 * whole_shift
 
 
 @pytest.mark.parametrize("edge", [0.1, 0.65, 1.3, 17])
