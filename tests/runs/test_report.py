@@ -10,6 +10,7 @@ import pytest
 
 from fedcaffe import Run
 from fedcaffe.runs.report import comparison, exhibits, figures
+from fedcaffe.runs.report.latex import latex
 from fedcaffe.runs.report.summary import Interval, cell, summarize
 from fedcaffe.runs.similar_messages import grouped
 from tests.support import Case
@@ -152,3 +153,8 @@ class Pages(Case):
         np.testing.assert_array_equal(rows[:, 1:5].argmax(axis=1), rows[:, 6])
         self.assertEqual((rows[:, 5].sum(), lines[-1]), (240, "Mean total: 20.0"))
         self.assertTrue(Path("plot.PDF").read_bytes().startswith(b"%PDF"))
+
+
+def test_latex_has_the_symbols_of_a_name_as_commands():
+    row = latex([["Defence"], ["ℓ₂ clip, λ ≤ Δ"]], 1).splitlines()[4]
+    assert row == r"$\ell$$_2$ clip, $\lambda$ $\leq$ $\Delta$ \\"

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import textwrap
 
+# pdfLaTeX stops at these characters, which are common in the names that users give their methods.
+_IN_MATH = """
+α alpha  β beta  γ gamma  δ delta  ε varepsilon  ϵ epsilon  ζ zeta  η eta  θ theta  ι iota  κ kappa
+λ lambda  μ mu  ν nu  ξ xi  π pi  ρ rho  σ sigma  τ tau  υ upsilon  φ varphi  ϕ phi  χ chi  ψ psi
+ω omega  Γ Gamma  Δ Delta  Θ Theta  Λ Lambda  Ξ Xi  Π Pi  Σ Sigma  Φ Phi  Ψ Psi  Ω Omega
+± pm  ≥ geq  ≤ leq  ≈ approx  ≠ neq  ∞ infty  ℓ ell  ∇ nabla  † dagger
+""".split()
 _LATEX = {
+    **{character: f"$\\{name}$" for character, name in zip(_IN_MATH[::2], _IN_MATH[1::2])},
+    **{chr(ord("₀") + digit): f"$_{digit}$" for digit in range(10)},
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -12,10 +21,8 @@ _LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "[": "{[}",  # At the start of a row it would be read as an argument of the \\ before it.
-    "±": r"$\pm$",
-    "≥": r"$\geq$",
     "–": "--",
-    "†": r"$\dagger$",
+    "−": "$-$",
     "|": r"\textbar{}",
     "*": "{*}",
 }
