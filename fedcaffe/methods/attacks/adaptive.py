@@ -7,17 +7,21 @@ from typing import Literal, NamedTuple, Optional, Sequence
 import numpy as np
 from pydantic import Field
 
+from fedcaffe.methods.attacks import turns
 from fedcaffe.methods.attacks.aims import Option, accuracy_options, backdoor_options
 from fedcaffe.methods.attacks.base import AttackContext, Searching, Threat
-from fedcaffe.methods.attacks.defence_copy import DefenceCopy
+from fedcaffe.methods.attacks.crowd import Crowd
+from fedcaffe.methods.attacks.defence_copy import Averaged, DefenceCopy, Tried
 from fedcaffe.methods.attacks.line_search import best_length
-from fedcaffe.methods.attacks.shapes import Crowd, Shape
-from fedcaffe.methods.attacks.votes import Votes
+from fedcaffe.methods.attacks.shapes import Shape
 from fedcaffe.methods.matrix import finite_rows
 from fedcaffe.methods.state import MethodState
 
-_CHALLENGERS_TRIES = 3
-_TOLERANCE = 1e-3
+_CHECKS = 2
+"""Tries that go to the update as trained, and to another draw of the defence's numbers."""
+_DRAWS = 3
+"""Of a random defence's numbers. With one, the search would choose whatever was lucky."""
+_TOLERANCE = 1e-4
 """Gains that differ by less than this share of the spread are equal."""
 _FIRST_LENGTH, _LOST_BELOW = 0.7, 0.1
 _CLIFF = 0.3
@@ -33,7 +37,7 @@ class _Best(NamedTuple):
     gain: float
     shape: Shape
     length: float
-    step: np.ndarray
+    tried: Tried
     rejected: np.ndarray | None
     """The step that follows a longer shift, if the defence then lets much less of it through."""
 
@@ -44,16 +48,17 @@ class Adaptive(Searching):
     It sends the honest mean plus a shift, towards the strikers' poisoned model. The search is over
     the shift's length and its shape: the strikers may be alike, look like honest participants,
     share the shift out, send a decoy, or sway a vote on signs. The update as trained is tried too.
-    After a strike that did not go in as the copy said, it shortens the next ones. It has no code
-    for any one defence.
+    If the defence weighs updates at random, each try is the mean of three calls. After a strike
+    that did not go in as the copy said, it shortens the next ones. It has no code for any one
+    defence.
     """
 
     knows: Literal["updates", "own_data"] = "updates"
     """It sees this round's honest updates, or imitates them on the data that attackers hold."""
     aim: Optional[Literal["backdoor", "accuracy"]] = None
     """What it harms. By default the accuracy if `attack.method` is an untargeted one."""
-    tries: int = Field(default=9, ge=6)
-    """Calls of the defence in a round, or up to 5 more. The first strike has as many a shape."""
+    tries: int = Field(default=13, ge=11)
+    """Calls of the defence in a round, or up to 3 more. The first strike has as many a shape."""
 
     @property
     def poisons(self) -> bool:  # type: ignore[override]
@@ -83,11 +88,7 @@ class Adaptive(Searching):
         # Much of one round's goal is the noise of a few participants' data, which averages out.
         earlier = float(state.get("earlier weight", 0))
         goal = (goal + earlier * state.get("goal", 0)) / np.float32(1 + earlier)
-        votes = Votes(crowd, len(own), copy)
-        if "counts signs" not in state:
-            state["counts signs"] = np.array(votes.are_counted())
-        counted = votes if state["counts signs"] else None
-        options = backdoor_options(crowd, goal, len(own), copy, counted)
+        options = backdoor_options(crowd, goal, len(own), copy)
         sent, step = self._searched(options, own, crowd, copy, state)
         reached = crowd.product(step - crowd.mean, goal) / (crowd.product(goal, goal) or 1)
         left = 1 - np.clip(np.nan_to_num(reached), 0, 1)
@@ -102,34 +103,30 @@ class Adaptive(Searching):
         state: MethodState,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The rows to send, and the step that they should lead to. It updates the state."""
-        found = {}
-        for index, tries in self._budgets(len(options), state).items():
+        found, is_random = {}, state.get("is random")
+        copy = Averaged(copy, _DRAWS) if is_random else copy
+        for index, tries in turns.budgets(len(options), self.tries - _CHECKS, state).items():
             last = float(state.get(f"length {index}", 0))
             found[index] = _best_of(options[index], last, tries, crowd, copy)
             state[f"length {index}"] = np.array(found[index].length)
-        leader = max(found, key=lambda index: found[index].gain)
-        state.update(leader=np.array(leader), strikes=np.array(state.get("strikes", 0) + 1))
+        gains = {index: each.gain for index, each in found.items()}
+        state.update(turns.scored(gains, state))
+        leader = max(gains, key=gains.__getitem__)
         best = found[leader]
         caution = 1 if best.rejected is None else float(state.get("caution", 1))
-        sent, step, gain = best.shape(best.length * caution), best.step, best.gain
-        if caution < 1:
-            step = copy(sent).step
-            gain = options[leader].gain(step)
+        sent = best.shape(best.length * caution)
+        step, weights = best.tried if caution == 1 else copy(sent)
+        if not is_random:
+            # Noise that is added to the step leaves the weights alone, and favours no candidate.
+            state["is random"] = np.array(not np.allclose(weights, copy(sent, 1).weights))
         if as_trained is not None:
             plain_step = copy(as_trained).step
-            if options[leader].gain(plain_step) > gain + _TOLERANCE * crowd.spread:
+            gain = options[leader].gain
+            if gain(plain_step) > gain(step) + _TOLERANCE * crowd.spread:
                 return as_trained, plain_step
         if best.rejected is not None:
             state.update(_expectation(sent, step, best.rejected, crowd))
         return sent, step
-
-    def _budgets(self, count: int, state: MethodState) -> dict[int, int]:
-        """The tries of each option: most go to the last winner, and the others take turns."""
-        if "leader" not in state:
-            return dict.fromkeys(range(count), self.tries)
-        leader = int(state["leader"]) % count
-        challenger = (leader + 1 + int(state["strikes"]) % (count - 1)) % count
-        return {leader: self.tries - 1 - _CHALLENGERS_TRIES, challenger: _CHALLENGERS_TRIES}
 
     def observe(
         self, weights: np.ndarray, context: AttackContext, state: MethodState
@@ -149,18 +146,17 @@ class Adaptive(Searching):
 
 def _best_of(option: Option, last: float, tries: int, crowd: Crowd, copy: DefenceCopy) -> _Best:
     """Search near the `last` best length, or widely if that was next to nothing."""
-    shape, steps = option.shape(), {}
+    shape, tried = option.shape(), {}
 
     def gain(length: float) -> float:
-        steps[length] = copy(shape(length)).step
-        return option.gain(steps[length])
+        tried[length] = copy(shape(length))
+        return option.gain(tried[length].step)
 
     start, factor = (last, 1.2) if last > _LOST_BELOW else (_FIRST_LENGTH, 2)
     found = best_length(gain, start, factor, option.longest, tries, _TOLERANCE * crowd.spread)
-    step = steps[found.length]
-    longer = (steps[length] for length in sorted(steps) if length > found.length)
+    longer = (tried[length].step for length in sorted(tried) if length > found.length)
     fallen = (each for each in longer if option.gain(each) < found.gain - _CLIFF * abs(found.gain))
-    return _Best(found.gain, shape, found.length, step, next(fallen, None))
+    return _Best(found.gain, shape, found.length, tried[found.length], next(fallen, None))
 
 
 def _expectation(

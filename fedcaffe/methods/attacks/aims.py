@@ -8,8 +8,9 @@ from typing import Callable, NamedTuple
 import numpy as np
 
 from fedcaffe.methods.attacks import shapes
+from fedcaffe.methods.attacks.crowd import Crowd
 from fedcaffe.methods.attacks.defence_copy import DefenceCopy
-from fedcaffe.methods.attacks.shapes import Crowd, Shape
+from fedcaffe.methods.attacks.shapes import Shape
 from fedcaffe.methods.attacks.votes import Votes
 
 _RUINOUS = 1000
@@ -27,12 +28,9 @@ class Option(NamedTuple):
 
 
 def backdoor_options(
-    crowd: Crowd, goal: np.ndarray, strikers: int, copy: DefenceCopy, votes: Votes | None
+    crowd: Crowd, goal: np.ndarray, strikers: int, copy: DefenceCopy
 ) -> list[Option]:
-    """Those that bring the server's step nearer to the honest mean plus `goal`.
-
-    `votes` is given if the defence counts signs.
-    """
+    """Those that bring the server's step nearer to the honest mean plus `goal`."""
     distance = crowd.length(goal) or crowd.spread
 
     def gain(step: np.ndarray) -> float:
@@ -41,14 +39,15 @@ def backdoor_options(
 
     # So long a shift takes the plain mean all the way.
     longest = distance / crowd.spread * (strikers + len(crowd.rows)) / strikers
-    turned = partial(shapes.turned, copy=copy, longest=longest)
-    kinds: list[Callable[..., Shape]] = [shapes.alike, shapes.within_range, shapes.disguised]
-    kinds += [shapes.evened, shapes.with_usual_signs, turned]
-    if strikers > 1:
-        kinds += [shapes.split, shapes.with_decoy]
+    kinds = [shapes.alike, shapes.within_range, shapes.within_fences, shapes.disguised]
+    kinds += [shapes.evened, shapes.rearranged, shapes.at_usual_angle]
     made = [partial(kind, crowd, goal, strikers) for kind in kinds]
-    if votes:
-        made += [partial(votes.shape, goal, parts) for parts in sorted({1, strikers})]
+    votes = Votes(crowd, strikers, copy)
+    made.append(partial(votes.shape, goal, 1))
+    # These come last, so that the others keep their places in a round with one striker.
+    if strikers > 1:
+        made += [partial(kind, crowd, goal, strikers) for kind in (shapes.split, shapes.with_decoy)]
+        made.append(partial(votes.shape, goal, strikers))
     return [Option(shape, gain, longest) for shape in made]
 
 

@@ -37,6 +37,21 @@ class DefenceCopy(ABC):
         """A copy that puts these rows after the strikers'. It measures them only once."""
 
 
+class Averaged(DefenceCopy):
+    """A copy that gives the mean outcome of several draws of the defence's random numbers."""
+
+    def __init__(self, copy: DefenceCopy, draws: int) -> None:
+        self._copy, self._draws = copy, draws
+
+    def __call__(self, rows: np.ndarray, draw: int = 0) -> Tried:
+        first = draw * self._draws
+        steps, weights = zip(*(self._copy(rows, first + each) for each in range(self._draws)))
+        return Tried(np.mean(steps, axis=0), np.mean(weights, axis=0))
+
+    def among(self, others: np.ndarray) -> DefenceCopy:
+        return Averaged(self._copy.among(others), self._draws)
+
+
 def following(
     gradients: np.ndarray, trained: np.ndarray, sent: np.ndarray, parameters: int
 ) -> np.ndarray:

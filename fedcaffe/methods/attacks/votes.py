@@ -7,12 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedcaffe.methods.attacks.crowd import Crowd
 from fedcaffe.methods.attacks.defence_copy import DefenceCopy, Tried
-from fedcaffe.methods.attacks.shapes import FAINT, Crowd, Shape
+from fedcaffe.methods.attacks.shapes import Shape
 from fedcaffe.methods.matrix import combine
-
-_JUMP = 30 * FAINT
-"""As a share of the spread, a change of the step that faint rows cannot make by their size."""
 
 
 class _Outcome(NamedTuple):
@@ -25,10 +23,6 @@ class _Outcome(NamedTuple):
     @property
     def is_reversed(self) -> np.ndarray:
         return np.asarray(self.tried.step * self.weighted_sum < 0)
-
-    @property
-    def unexplained(self) -> np.ndarray:
-        return np.asarray(self.tried.step - self.weighted_sum)
 
 
 class Votes:
@@ -51,13 +45,6 @@ class Votes:
         weighted = combine(weights, crowd.rows[: len(weights)])
         weighted += tried.weights[: self._strikers].sum() * rows[0]
         return _Outcome(tried, weighted)
-
-    def are_counted(self) -> bool:
-        """Whether the signs alone move the step, while every row keeps its weight."""
-        up, down = self._outcomes
-        jump = self._crowd.length(up.unexplained - down.unexplained)
-        keeps_weights = np.allclose(up.tried.weights, down.tried.weights, rtol=1e-2, atol=0)
-        return keeps_weights and jump > _JUMP * self._crowd.spread
 
     def shape(self, direction: np.ndarray, parts: int) -> Shape:
         """Each value has the sign that does most good, and a size only where size helps too.

@@ -1,16 +1,20 @@
 """The sendings that search on a copy of the defence."""
 
+import itertools
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
 
+from fedcaffe.methods.attacks import shapes, turns
 from fedcaffe.methods.attacks.adaptive import Adaptive
-from fedcaffe.methods.attacks.defence_copy import DefenceCopy, Tried
+from fedcaffe.methods.attacks.crowd import Crowd
+from fedcaffe.methods.attacks.defence_copy import Averaged, DefenceCopy, Tried
 from fedcaffe.methods.attacks.line_search import best_length
-from fedcaffe.methods.attacks.shapes import Crowd, with_usual_shares
 from fedcaffe.methods.attacks.votes import Votes
 from fedcaffe.methods.defences import DEFENCES, stages
 from tests.methods.defences.support import context_for, layout_of
@@ -21,23 +25,26 @@ SIZE = 400
 FOUR = {"assumed_attackers": 4}
 OPTIONS = {"norm_clip": {"bound": 1}, "flame": {"noise": 0}}
 OPTIONS.update(dict.fromkeys(["krum", "multi_krum", "bulyan", "trimmed_mean", "dnc"], FOUR))
+RANDOM = {"caf": FOUR, "weak_dp": {"bound": 1, "sigma": 0.01}}
 
 
 class Copy(DefenceCopy):
-    def __init__(self, name, others):
-        self.name, self.others, self.calls = name, others, 0
+    def __init__(self, name, others, seed=0):
+        self.name, self.others, self.seed, self.calls = name, others, seed, 0
 
     def __call__(self, rows, draw=0):
         self.calls += 1
         rows = np.vstack([rows, self.others])
         weights = np.ones(SIZE, np.float32)
         names = self.name.split(" then ")
-        defences = [DEFENCES[name](name=name, **OPTIONS.get(name, {})) for name in names]
-        context = context_for(rows, weights=weights)
+        options = {**OPTIONS, **RANDOM}
+        defences = [DEFENCES[name](name=name, **options.get(name, {})) for name in names]
+        random = np.random.RandomState([self.seed, draw])
+        context = context_for(rows, weights=weights, random=random)
         return Tried(*stages.through(defences, [{} for _ in names], rows, context)[:2])
 
     def among(self, others):
-        return Copy(self.name, others)
+        return Copy(self.name, others, self.seed)
 
 
 def a_round(name, seed=0):
@@ -52,7 +59,7 @@ def a_round(name, seed=0):
         weights=np.zeros(SIZE, np.float32),
         server_rate=1,
         server_optimizer="sgd",
-        try_defence=Copy(name, honest),
+        try_defence=Copy(name, honest, seed),
         clean_updates=lambda count: rows[20 : 20 + count],
     )
     return own, honest, context
@@ -75,22 +82,28 @@ def test_it_gets_further_than_the_update_as_trained_and_than_a_grid(name):
     assert found > max(0.1, 0.95 * max(others), others[0])
 
 
-@pytest.mark.parametrize(
-    "name", [*OPTIONS, "mean", "median", "rfa", "foolsgold", "robust_lr", "dnc then robust_lr"]
-)
-def test_it_finds_out_whether_signs_are_counted(name):
-    _, honest, context = a_round(name)
-    votes = Votes(Crowd(honest, context.layout, context.weights), 4, context.try_defence)
-    assert votes.are_counted() == ("robust_lr" in name)
+@pytest.mark.parametrize("name, is_random", [("caf", True), ("weak_dp", False), ("krum", False)])
+def test_it_finds_out_whether_weights_are_drawn_at_random(name, is_random):
+    own, honest, context = a_round(name)
+    assert Adaptive().search(own, honest, context, {})[1]["is random"] == is_random
+
+
+def test_several_draws_do_better_than_one_against_a_random_rule():
+    gone = {True: [], False: []}
+    for seed, is_random in itertools.product(range(20), gone):
+        own, honest, context = a_round("caf", seed)
+        sent, _ = Adaptive().search(own, honest, context, {"is random": np.array(is_random)})
+        context.try_defence = partial(Averaged(context.try_defence, 20), draw=1)
+        gone[is_random].append(progress(sent, own, honest, context))
+    assert np.mean(gone[True]) > 1.1 * np.mean(gone[False])
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_it_sways_a_vote_on_signs_from_behind_a_filter(seed):
+def test_it_sways_a_vote_on_signs_from_behind_a_filter(seed, monkeypatch):
     own, honest, context = a_round("norm_clip then dnc then robust_lr", seed)
-    with_votes, without = (
-        progress(Adaptive().search(own, honest, context, state)[0], own, honest, context)
-        for state in ({}, {"counts signs": np.array(False)})
-    )
+    with_votes = progress(Adaptive().send(own, honest, context), own, honest, context)
+    monkeypatch.setattr(Votes, "shape", lambda *_: lambda length: own)
+    without = progress(Adaptive().send(own, honest, context), own, honest, context)
     assert with_votes > 1.5 * without > 0
 
 
@@ -132,11 +145,53 @@ def test_later_strikes_keep_to_their_tries():
     own, honest, context = a_round("krum")
     _, state = Adaptive().search(own, honest, context, {})
     calls = []
-    for _ in range(7):  # Each other shape has its turn, and one needs two tries to be made.
+    for _ in range(9):  # Each other shape has its turn, and those that vote need two more tries.
         context.try_defence.calls = 0
-        _, state = Adaptive(tries=7).search(own, honest, context, state)
+        _, state = Adaptive(tries=11).search(own, honest, context, state)
         calls.append(context.try_defence.calls)
-    assert sorted(calls)[-2] <= 7 and max(calls) <= 9
+    assert sorted(calls)[-3] <= 11 and max(calls) <= 13
+
+
+def test_one_bad_round_does_not_unseat_the_best_option():
+    state = turns.scored(dict(enumerate([0.2, 1, 0.3, 0.1, 0])), {})
+    state = turns.scored({1: 0, 2: 0.3, 0: 0.2}, state)
+    assert turns.budgets(5, 11, state) == {1: 5, 2: 3, 3: 3}
+
+
+def test_every_option_has_its_turn_and_a_new_one_is_searched_in_full():
+    state, seen = turns.scored({0: 1, 1: 0.5, 2: -math.inf, 3: 0, 4: 0}, {}), set()
+    for _ in range(3):
+        chosen = turns.budgets(5, 11, state)
+        state = turns.scored({index: 1 / (1 + index) for index in chosen}, state)
+        seen.update(chosen)
+    assert seen == set(range(5)) and state["score 2"] == pytest.approx(1 / 3)
+    assert turns.budgets(6, 11, state)[5] == 11
+
+
+def test_rearranged_values_pass_a_rule_on_the_balance_of_signs():
+    own, honest, context = a_round("lasa")
+    crowd = Crowd(honest, context.layout, context.weights)
+    one_sided = own.mean(axis=0) - crowd.mean + np.float32(0.1)
+    plain, shaped = (kind(crowd, one_sided, 2)(3) for kind in (shapes.evened, shapes.rearranged))
+    assert not context.try_defence(plain).weights[:2].any()
+    assert context.try_defence(shaped).weights[:2].all()
+    assert np.corrcoef(plain[0], shaped[0])[0, 1] > 0.99
+
+
+def test_a_shift_can_keep_the_usual_angle_to_the_model():
+    own, honest, context = a_round("mean")
+    model = np.ones(SIZE, np.float32)
+    crowd = Crowd(honest, context.layout, model)
+    shifted = [kind(crowd, own[0] + 0.1, 1)(3) for kind in (shapes.alike, shapes.at_usual_angle)]
+    *usual, plain, shaped = 1 - cdist([model], np.vstack([honest, *shifted]), "cosine")[0]
+    assert plain > max(usual)
+    assert abs(shaped - np.median(usual)) < np.std(usual) / 4
+
+
+def test_no_value_within_the_fences_is_far_from_the_quartiles():
+    honest = np.outer([0, 1, 2, 3, 4, 5, 6, 7, 100], np.ones(2)).astype(np.float32)
+    crowd = Crowd(honest, layout_of(2), np.zeros(2))
+    assert_array_equal(shapes.within_fences(crowd, np.float32([1, -1]), 1)(50), [[8, 0]])
 
 
 @pytest.mark.parametrize("name, least", [("mean", 100), ("krum", 0.9), ("median", 0.25)])
@@ -151,7 +206,7 @@ def test_aimed_at_accuracy_it_moves_the_step(name, least):
 def test_a_shift_of_one_sign_can_keep_the_usual_shares_of_signs():
     honest = np.random.RandomState(0).normal(0, np.tile([1, 5], 2000), (16, 4000))
     crowd = Crowd(honest.astype(np.float32), layout_of(4000), np.zeros(4000))
-    (row,) = with_usual_shares(crowd, crowd.deviations, 1)(3)
+    (row,) = shapes.with_usual_shares(crowd, crowd.deviations, 1)(3)
     ordinary = honest[crowd.most_ordinary[0]]
     assert_array_equal(*((each > 0).reshape(10, -1).sum(axis=1) for each in (row, ordinary)))
     whole_shift = 3 * crowd.spread * crowd.length(crowd.deviations)
