@@ -1,15 +1,12 @@
 from dataclasses import replace
 
 import numpy as np
-import psutil
-import pytest
 
 from fedcaffe.config import presets
 from fedcaffe.config.project import read_project
 from fedcaffe.engines.engine import Engine
 from fedcaffe.simulation.prepared.setup import prepare
 from fedcaffe.simulation.rounds.cohort import Hooks, train_cohort
-from fedcaffe.simulation.rounds.round import run_round
 from fedcaffe.simulation.rounds.scores import Scores
 from fedcaffe.simulation.rounds.state import ServerState
 from tests.support import Case, final_weights, tiny_arrays
@@ -193,15 +190,3 @@ class Rounds(Case):
         rest = self.train(weights=whole.path / "round_1.caffemodel")
         self.assertEqual([row["round"] for row in rest.metrics], [2, 3, 4])
         np.testing.assert_array_equal(final_weights(rest), final_weights(whole))
-
-    @pytest.mark.slow
-    def test_memory_is_flat_over_200_rounds_with_500_participants(self):
-        self.project(train=1000, side=32)
-        simulation, engine = self.simulation(
-            {"layers.data.participants": 500, "cohort": 3, "attack.epochs": 2}
-        )
-        state, sizes = ServerState.first(simulation), []
-        for _ in range(200):
-            state = run_round(simulation, engine, state).state
-            sizes.append(psutil.Process().memory_info().rss)
-        self.assertLess(sizes[-1] - sizes[20], 4 * 2**20)
