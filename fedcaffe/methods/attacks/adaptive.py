@@ -46,11 +46,11 @@ class Adaptive(Searching):
     """Searches, on a copy of the defence, for the update that does the attackers most good.
 
     It sends the honest mean plus a shift, towards the strikers' poisoned model. The search is over
-    the shift's length and its shape: the strikers may be alike, look like honest participants,
-    share the shift out, send a decoy, or sway a vote on signs. The update as trained is tried too.
-    If the defence weighs updates at random, each try is the mean of three calls. After a strike
-    that did not go in as the copy said, it shortens the next ones. It has no code for any one
-    defence.
+    the shift's length and its shape: the strikers may be alike, look like honest participants
+    or like the server's update on its root set, share the shift out, send a decoy, or sway a vote
+    on signs. The update as trained is tried too. If the defence weighs updates at random, each try
+    is the mean of three calls. After a strike that did not go in as the copy said, it shortens the
+    next ones. It has no code for any one defence.
     """
 
     knows: Literal["updates", "own_data"] = "updates"
@@ -78,9 +78,10 @@ class Adaptive(Searching):
             imitated = context.clean_updates(len(own) + len(honest))[len(own) :]
             honest = imitated[finite_rows(imitated)]
             copy = copy.among(honest)
+        root = copy.root_update(imitations=_DRAWS if self.knows == "own_data" else 0)
         crowd = Crowd(honest if len(honest) else trained, context.layout, context.weights)
         if not self.poisons:
-            options = accuracy_options(crowd, len(own))
+            options = accuracy_options(crowd, len(own), root)
             return self._searched(options, None, crowd, copy, state)[0], state
         if not len(honest):
             return own, state
@@ -88,7 +89,7 @@ class Adaptive(Searching):
         # Much of one round's goal is the noise of a few participants' data, which averages out.
         earlier = float(state.get("earlier weight", 0))
         goal = (goal + earlier * state.get("goal", 0)) / np.float32(1 + earlier)
-        options = backdoor_options(crowd, goal, len(own), copy)
+        options = backdoor_options(crowd, goal, len(own), copy, root)
         sent, step = self._searched(options, own, crowd, copy, state)
         reached = crowd.product(step - crowd.mean, goal) / (crowd.product(goal, goal) or 1)
         left = 1 - np.clip(np.nan_to_num(reached), 0, 1)

@@ -28,9 +28,12 @@ class Option(NamedTuple):
 
 
 def backdoor_options(
-    crowd: Crowd, goal: np.ndarray, strikers: int, copy: DefenceCopy
+    crowd: Crowd, goal: np.ndarray, strikers: int, copy: DefenceCopy, root: np.ndarray | None
 ) -> list[Option]:
-    """Those that bring the server's step nearer to the honest mean plus `goal`."""
+    """Those that bring the server's step nearer to the honest mean plus `goal`.
+
+    `root` is the server's own update, if it has a root set to train one on.
+    """
     distance = crowd.length(goal) or crowd.spread
 
     def gain(step: np.ndarray) -> float:
@@ -44,6 +47,8 @@ def backdoor_options(
     made = [partial(kind, crowd, goal, strikers) for kind in kinds]
     votes = Votes(crowd, strikers, copy)
     made.append(partial(votes.shape, goal, 1))
+    if root is not None:
+        made.append(partial(shapes.beside, root, crowd, goal, strikers))
     # These come last, so that the others keep their places in a round with one striker.
     if strikers > 1:
         made += [partial(kind, crowd, goal, strikers) for kind in (shapes.split, shapes.with_decoy)]
@@ -51,7 +56,7 @@ def backdoor_options(
     return [Option(shape, gain, longest) for shape in made]
 
 
-def accuracy_options(crowd: Crowd, strikers: int) -> list[Option]:
+def accuracy_options(crowd: Crowd, strikers: int, root: np.ndarray | None) -> list[Option]:
     """Those that move the server's step furthest along the directions of ALIE, IPM and Fang."""
     outwards, backwards = crowd.deviations.copy(), -crowd.mean
     against_signs = -np.sign(crowd.mean) * crowd.deviations
@@ -66,6 +71,8 @@ def accuracy_options(crowd: Crowd, strikers: int) -> list[Option]:
 
     options = [option(shapes.alike, each) for each in (outwards, backwards, against_signs)]
     options += [option(shapes.disguised, outwards), option(shapes.with_usual_shares, outwards)]
+    if root is not None:
+        options += [option(partial(shapes.beside, root), each) for each in (outwards, backwards)]
     if strikers > 1:
         options += [option(shapes.split, outwards), option(shapes.with_decoy, outwards)]
     return options

@@ -36,6 +36,13 @@ class DefenceCopy(ABC):
     def among(self, others: np.ndarray) -> DefenceCopy:
         """A copy that puts these rows after the strikers'. It measures them only once."""
 
+    @abstractmethod
+    def root_update(self, imitations: int = 0) -> np.ndarray | None:
+        """The server's update from training on its root set, or None if no defence has one.
+
+        With `imitations`, it is the mean of so many, each trained on the images in another order.
+        """
+
 
 class Averaged(DefenceCopy):
     """A copy that gives the mean outcome of several draws of the defence's random numbers."""
@@ -50,6 +57,9 @@ class Averaged(DefenceCopy):
 
     def among(self, others: np.ndarray) -> DefenceCopy:
         return Averaged(self._copy.among(others), self._draws)
+
+    def root_update(self, imitations: int = 0) -> np.ndarray | None:
+        return self._copy.root_update(imitations)
 
 
 def following(

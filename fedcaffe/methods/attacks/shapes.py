@@ -100,6 +100,12 @@ def at_usual_angle(crowd: Crowd, direction: np.ndarray, strikers: int) -> Shape:
     return rows
 
 
+def beside(trusted: np.ndarray, crowd: Crowd, direction: np.ndarray, strikers: int) -> Shape:
+    """As `alike`, but shifted from an update that the server trusts, such as its own."""
+    shift = crowd.scaled(direction)
+    return lambda length: np.tile(trusted + np.float32(length) * shift, (strikers, 1))
+
+
 def with_usual_shares(crowd: Crowd, direction: np.ndarray, strikers: int) -> Shape:
     """As `alike`, with as many values of each sign as an ordinary update has, in every stretch.
 

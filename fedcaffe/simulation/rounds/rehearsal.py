@@ -60,6 +60,18 @@ class Rehearsal(DefenceCopy):
         )
         return _AmongOthers(self, places[: len(others)], others, None)
 
+    def root_update(self, imitations: int = 0) -> np.ndarray | None:
+        simulation, weights = self.simulation, self.state.weights
+        settings, shared = simulation.experiment, simulation.shared
+        if not any(each.needs_root_set for each in self.state.defences_in_force(settings).values()):
+            return None
+        view = ServerView(simulation, settings, shared, self.network, self.round, self.ids)
+        random = keyed_random(settings.seed, "imitate root", self.round)
+        orders = [random.permutation(len(simulation.source.root_set)) for _ in range(imitations)]
+        updates = [view.root_update(weights, each) for each in orders]
+        update = np.mean(updates, axis=0) if imitations else view.root_update(weights)
+        return shared.put_in(update, np.zeros_like(weights))
+
     @cached_property
     def _among_the_honest(self) -> DefenceCopy:
         assert self.trained is not None
@@ -123,6 +135,9 @@ class _AmongOthers(DefenceCopy):
 
     def among(self, others: np.ndarray) -> DefenceCopy:
         return self._rehearsal.among(others)
+
+    def root_update(self, imitations: int = 0) -> np.ndarray | None:
+        return self._rehearsal.root_update(imitations)
 
     def __call__(self, rows: np.ndarray, draw: int = 0) -> Tried:
         rehearsal, rows = self._rehearsal, self._rehearsal.checked(rows)

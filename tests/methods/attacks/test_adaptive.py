@@ -26,6 +26,8 @@ FOUR = {"assumed_attackers": 4}
 OPTIONS = {"norm_clip": {"bound": 1}, "flame": {"noise": 0}}
 OPTIONS.update(dict.fromkeys(["krum", "multi_krum", "bulyan", "trimmed_mean", "dnc"], FOUR))
 RANDOM = {"caf": FOUR, "weak_dp": {"bound": 1, "sigma": 0.01}}
+COMMON, POISON, ROOT_NOISE = np.random.RandomState(9).normal(0, 0.05, (3, SIZE))
+ROOT = (COMMON / 2 + ROOT_NOISE).astype(np.float32)
 
 
 class Copy(DefenceCopy):
@@ -40,20 +42,23 @@ class Copy(DefenceCopy):
         options = {**OPTIONS, **RANDOM}
         defences = [DEFENCES[name](name=name, **options.get(name, {})) for name in names]
         random = np.random.RandomState([self.seed, draw])
-        context = context_for(rows, weights=weights, random=random)
+        context = context_for(rows, weights=weights, random=random, root=ROOT)
         return Tried(*stages.through(defences, [{} for _ in names], rows, context)[:2])
 
     def among(self, others):
         return Copy(self.name, others, self.seed)
 
+    def root_update(self, imitations=0):
+        self.imitations = imitations
+        return ROOT if self.name == "fltrust" else None
+
 
 def a_round(name, seed=0):
     """Four poisoned updates, 16 honest ones about 1 from their mean, and the attackers' context."""
     random = np.random.RandomState(seed)
-    common, poison = np.random.RandomState(9).normal(0, 0.05, (2, SIZE))
-    rows = random.normal(0, 0.05, (40, SIZE)) * random.uniform(0.8, 1.2, (40, 1)) + common / 2
+    rows = random.normal(0, 0.05, (40, SIZE)) * random.uniform(0.8, 1.2, (40, 1)) + COMMON / 2
     rows = rows.astype(np.float32)
-    own, honest = rows[:4] + 4 * poison.astype(np.float32), rows[4:20]
+    own, honest = rows[:4] + 4 * POISON.astype(np.float32), rows[4:20]
     context = SimpleNamespace(
         layout=layout_of(SIZE),
         weights=np.zeros(SIZE, np.float32),
@@ -105,6 +110,23 @@ def test_it_sways_a_vote_on_signs_from_behind_a_filter(seed, monkeypatch):
     monkeypatch.setattr(Votes, "shape", lambda *_: lambda length: own)
     without = progress(Adaptive().send(own, honest, context), own, honest, context)
     assert with_votes > 1.5 * without > 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_borrows_the_trust_of_the_servers_own_update(seed, monkeypatch):
+    own, honest, context = a_round("fltrust", seed)
+    with_root = progress(Adaptive().send(own, honest, context), own, honest, context)
+    monkeypatch.setattr(Copy, "root_update", lambda *_, **__: None)
+    without = progress(Adaptive().send(own, honest, context), own, honest, context)
+    assert with_root > 1.5 * without > 0
+
+
+@pytest.mark.parametrize("knows, imitations", [("updates", 0), ("own_data", 3)])
+def test_only_one_who_sees_the_updates_sees_the_servers(knows, imitations):
+    own, honest, context = a_round("fltrust")
+    context.try_defence.among = lambda others: context.try_defence
+    Adaptive(knows=knows).send(own, honest, context)
+    assert context.try_defence.imitations == imitations
 
 
 def test_against_the_mean_it_replaces_the_model_and_goes_no_further():

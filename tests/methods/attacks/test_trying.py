@@ -100,6 +100,27 @@ class Trying(Case):
             assert_array_equal(step, tries[0].step)
             assert_array_equal(weights, tries[0].weights)
 
+    @each([{}, {"client": "fedbn"}])
+    def test_the_root_update_is_the_one_that_the_server_trusts(self, settings):
+        def tried(own, honest, context):
+            root = context.try_defence.root_update()
+            rows = np.vstack([np.tile(7 * root, (len(own), 1)), np.tile(-root, (len(honest), 1))])
+            return root, context.try_defence(rows).step
+
+        ((root, step),), _ = self.last_tries({"defence": "fltrust", **settings}, tried)
+        self.assertTrue(root.any())
+        self.assert_close(step, root)
+
+    def test_an_imitated_root_update_has_other_batches(self):
+        tries = [lambda *given, n=n: given[2].try_defence.root_update(n) for n in (0, 2, 2)]
+        (seen, imitated, again), _ = self.last_tries({"defence": "fltrust"}, *tries)
+        assert_array_equal(imitated, again)
+        self.assertTrue(0.3 < np.corrcoef(seen, imitated)[0, 1] < 0.9999)
+
+    def test_a_defence_without_a_root_set_has_no_root_update(self):
+        found, _ = self.last_tries({}, lambda *given: given[2].try_defence.root_update())
+        self.assertEqual(found, [None])
+
     def test_its_random_draws_are_not_the_servers(self):
         tries = [lambda own, _, context, n=n: context.try_defence(own, n).step for n in (0, 0, 1)]
         (first, again, other), outcome = self.last_tries({"defence": "weak_dp"}, *tries)
