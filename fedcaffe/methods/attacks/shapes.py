@@ -18,8 +18,7 @@ Shape = Callable[[float], np.ndarray]
 
 def alike(crowd: Crowd, direction: np.ndarray, strikers: int) -> Shape:
     """All send the same. Rules that look for near neighbours reward that."""
-    shift = crowd.scaled(direction)
-    return lambda length: np.tile(crowd.mean + np.float32(length) * shift, (strikers, 1))
+    return beside(crowd.mean, crowd, direction, strikers)
 
 
 def within_range(crowd: Crowd, direction: np.ndarray, strikers: int) -> Shape:
@@ -101,7 +100,7 @@ def at_usual_angle(crowd: Crowd, direction: np.ndarray, strikers: int) -> Shape:
 
 
 def beside(trusted: np.ndarray, crowd: Crowd, direction: np.ndarray, strikers: int) -> Shape:
-    """As `alike`, but shifted from an update that the server trusts, such as its own."""
+    """All send the same shift from an update that the server trusts, such as its own."""
     shift = crowd.scaled(direction)
     return lambda length: np.tile(trusted + np.float32(length) * shift, (strikers, 1))
 
