@@ -1,12 +1,17 @@
 """A default that depends on the attack, the cohort, the rate or the net follows the run."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import fedcaffe
+from fedcaffe.methods.defences.base import equal_weights
+from fedcaffe.methods.defences.indicator import Indicator
 from fedcaffe.simulation.rounds.cohort import Hooks, train_cohort
 from fedcaffe.simulation.rounds.round import run_round
 from fedcaffe.simulation.rounds.state import ServerState
+from tests.methods.quick import DEFENDING
 from tests.support import Case, each, final_weights
 
 
@@ -111,3 +116,24 @@ class Defaults(Case):
         deep = {"name": "indicator", "images": 8, "epochs": 30, "rate": 0.05, "threshold": 0.01}
         with self.assertRaisesRegex(fedcaffe.RunError, "dropped most honest .* each of 3 rounds"):
             self.train({"defence": deep, "rounds": 6})
+
+    def train_dropping(self, counts):
+        """Train under an Indicator that drops so many of ten honest participants in each round."""
+
+        def aggregate(defence, updates, context, state):
+            scores = np.arange(10) < counts[context.round - 1]
+            weights = equal_weights(~scores, 10)
+            return weights @ updates, weights, {"score": scores.astype(float)}
+
+        settings = {"layers.data.participants": 10, "cohort": 10, "attack.attackers": 0}
+        settings.update({"warmup.rounds": 0, "rounds": len(counts), **DEFENDING["indicator"]})
+        with mock.patch.object(Indicator, "aggregate", aggregate):
+            return self.train(settings)
+
+    def test_a_run_goes_on_if_indicator_drops_over_half_only_at_first(self):
+        run = self.train_dropping([6, 7, 6, 6, 6, 3])
+        assert len((run.path / "defence.csv").read_text().splitlines()) == 1 + 6
+
+    def test_a_run_stops_once_indicator_has_dropped_over_half_for_ten_rounds(self):
+        with self.assertRaisesRegex(fedcaffe.RunError, "round 11: .* each of 10 rounds"):
+            self.train_dropping([2] + [6] * 11)
