@@ -5,19 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from fedcaffe.engines.engine import Engine
-from fedcaffe.errors import RunError
-from fedcaffe.methods.defences.indicator import Indicator
 from fedcaffe.simulation.prepared.setup import Simulation
+from fedcaffe.simulation.rounds.indicator_guard import guard_indicator
 from fedcaffe.simulation.rounds.state import SERVER, Outcome, ServerState
 from layers.loading.settings import InputError
 from layers.user_code.hidden_state import Watch, unshared
 
 _HIDDEN = "hidden state"
-_MOST, _NEARLY_ALL = "rounds that dropped most", "rounds that dropped nearly all"
-_SHARES = {_MOST: 0.5, _NEARLY_ALL: 0.75}
-"""Of the honest participants. A young model may lose over half for a few rounds, and recover."""
-_FROM_THE_START, _AT_ANY_TIME = 3, 10
-"""A run stops after so many rounds on end that dropped nearly all, or most."""
 
 
 def hidden_state_of(state: ServerState) -> str:
@@ -48,12 +42,7 @@ class Oversight:
         noted = outcome.state.of(SERVER)
         if self._simulation.project.code.is_needed and (path := self._hidden_state()):
             noted.setdefault(_HIDDEN, np.array(path))
-        experiment = self._simulation.experiment
-        is_defended = outcome.state.round > experiment.warmup.rounds
-        for defence, own in zip(experiment.defences.values(), outcome.decision.states):
-            if is_defended and isinstance(defence, Indicator):
-                is_dropped = own.get("score", np.zeros(1)) >= defence.threshold
-                noted.update(self._streaks(outcome, defence.name, is_dropped.mean()))
+        noted.update(guard_indicator(self._simulation, outcome))
         return outcome.state.owning(SERVER, noted) if noted else outcome.state
 
     def _hidden_state(self) -> str | None:
@@ -71,25 +60,3 @@ class Oversight:
             )
         changed = own.changed + [path for each in habits for path in each.findings.changed]
         return changed[0] if changed else None
-
-    def _streaks(self, outcome: Outcome, name: str, dropped: float) -> dict[str, np.ndarray]:
-        """Count the rounds on end in which Indicator left out so many, and stop a hopeless run."""
-        wronged = outcome.decision.stopped[~outcome.sent.striking]
-        share = min(dropped, wronged.mean()) if len(wronged) else 0
-        before, simulation = outcome.state.of(SERVER), self._simulation
-        counts = {
-            key: int(before.get(key, 0)) + 1 if share > limit else 0
-            for key, limit in _SHARES.items()
-        }
-        first = max(simulation.experiment.warmup.rounds, simulation.start.round)
-        rounds = counts[_NEARLY_ALL] * simulation.experiment.local_rounds
-        is_every_round = rounds >= outcome.state.round - first
-        is_hopeless = is_every_round and counts[_NEARLY_ALL] >= _FROM_THE_START
-        if is_hopeless or counts[_MOST] >= _AT_ANY_TIME:
-            raise RunError(
-                f"{name} has dropped most honest participants in each of {counts[_MOST]} rounds, "
-                "so it tells nobody apart: their training does not erase "
-                "the planted task. Start a run that plants it less deeply (fewer defence.epochs, "
-                "more defence.images, a larger defence.weight), or that has more local_epochs"
-            )
-        return {key: np.array(count) for key, count in counts.items()}

@@ -134,6 +134,10 @@ class Defaults(Case):
         run = self.train_dropping([6, 7, 6, 6, 6, 3])
         assert len((run.path / "defence.csv").read_text().splitlines()) == 1 + 6
 
+    def test_a_run_stops_early_if_indicator_drops_over_three_quarters_from_the_start(self):
+        with self.assertRaisesRegex(fedcaffe.RunError, "round 3: .* each of 3 rounds"):
+            self.train_dropping([8] * 5)
+
     def test_a_run_stops_once_indicator_has_dropped_over_half_for_ten_rounds(self):
         with self.assertRaisesRegex(fedcaffe.RunError, "round 11: .* each of 10 rounds"):
             self.train_dropping([2] + [6] * 11)
